@@ -1,0 +1,1 @@
+"""Hessian-corrected momentum for PyTorch, with fused multi-tensor kernels."""

@@ -1,0 +1,162 @@
+"""The second derivative of softmax attention, a tile of queries at a time.
+
+With S = scale·QKᵀ + bias, P = softmax(S) and O = PV, a fused backward maps dO to
+
+    A = dO·Vᵀ − rowsum(dO∘O),  dS = P∘A,  dQ = scale·dS·K,  dK = scale·dSᵀ·Q,  dV = Pᵀ·dO.
+
+Second derivatives are symmetric, so backpropagating (Q̇, K̇, V̇, ḃias) through that map gives the
+derivative of (dQ, dK, dV, dS) along them, and Ȯ for dO. Names ending in `_dot` are such
+derivatives. No tile outlives its turn, so memory is linear in the sequence length.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused.torch_private.autograd import softmax_tangent
+
+# Scores in a tile. A CPU wants them in its cache; an accelerator wants few, large launches.
+CPU_TILE_SCORES = 2**19
+ACCELERATOR_TILE_SCORES = 2**25
+MIN_TILE_ROWS = 32
+# Under a causal mask a tile skips the keys after its last query, so flat tiles skip the most.
+CAUSAL_ROW_TILES = 8
+
+
+class Operands(NamedTuple):
+    """Attention's arguments, or derivatives in their shapes: (batch, head, token, width)."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+
+
+class Settings(NamedTuple):
+    scale: float
+    # Query i sees the keys up to i + causal_offset; None if it sees all.
+    causal_offset: int | None
+
+
+def second_derivative(
+    inputs: Operands,
+    tangents: Operands,
+    output: Tensor,
+    output_grad: Tensor,
+    settings: Settings,
+    *,
+    for_bias: bool,
+) -> tuple[Operands, Tensor]:
+    """Return the derivatives along `tangents` of the inputs' gradients, and of the output."""
+    batch, heads, queries, _ = inputs.query.shape
+    keys = inputs.key.shape[2]
+    score_shape = (batch, heads, queries, keys)
+    inputs, tangents = (
+        group if group.bias is None else group._replace(bias=group.bias.expand(score_shape))
+        for group in (inputs, tangents)
+    )
+    bias_grad_dot = inputs.query.new_zeros(score_shape) if for_bias else None
+    query, key, value, _ = inputs
+    grads_dot = Operands(*(torch.empty_like(t) for t in (query, key, value)), bias_grad_dot)  # type: ignore[call-arg]
+    output_dot = torch.empty_like(output_grad)
+
+    samples, rows = _tile_shape(score_shape, settings, query.device)
+    for first in range(0, batch, samples):
+        part = slice(first, first + samples)
+        some_inputs, some_tangents, some_grads_dot = (
+            Operands(*(None if tensor is None else tensor[part] for tensor in group))  # type: ignore[arg-type]
+            for group in (inputs, tangents, grads_dot)
+        )
+        outputs = (output[part], output_grad[part], output_dot[part])
+        _differentiate_samples(some_inputs, some_tangents, some_grads_dot, outputs, settings, rows)
+    return grads_dot, output_dot
+
+
+def _tile_shape(
+    score_shape: tuple[int, int, int, int], settings: Settings, device: torch.device
+) -> tuple[int, int]:
+    """How many samples and queries a tile takes. It always takes every head."""
+    _, heads, queries, keys = score_shape
+    budget = CPU_TILE_SCORES if device.type == "cpu" else ACCELERATOR_TILE_SCORES
+    rows = budget // (heads * keys)
+    if settings.causal_offset is not None:
+        rows = min(rows, queries // CAUSAL_ROW_TILES)
+    rows = min(max(rows, MIN_TILE_ROWS), queries)
+    return max(budget // (heads * rows * keys), 1), rows
+
+
+def _differentiate_samples(
+    inputs: Operands,
+    tangents: Operands,
+    grads_dot: Operands,
+    outputs: tuple[Tensor, Tensor, Tensor],
+    settings: Settings,
+    rows: int,
+) -> None:
+    """Fill `grads_dot` and the last of `outputs`, which are O, dO and Ȯ."""
+    output, output_grad, output_dot = outputs
+    samples, heads, queries, width = inputs.query.shape
+    keys = inputs.key.shape[2]
+    dtype = torch.promote_types(inputs.query.dtype, torch.float32)
+
+    def matrices(tensor: Tensor) -> Tensor:
+        if tensor.shape[1] != heads:
+            tensor = tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
+        return tensor.to(dtype).flatten(0, 1).contiguous()
+
+    # Side by side, so that Ṡ = Q̇·Kᵀ + Q·K̇ᵀ is one product.
+    q_pair = matrices(torch.cat([tangents.query, inputs.query], -1)).mul_(settings.scale)
+    k_pair = matrices(torch.cat([inputs.key, tangents.key], -1))
+    v, v_dot, do = matrices(inputs.value), matrices(tangents.value), matrices(output_grad)
+    row_sums = (do * matrices(output)).sum(-1, keepdim=True)
+    dk_dot = k_pair.new_zeros(samples * heads, keys, width)
+    dv_dot = torch.zeros_like(v)
+
+    offset = settings.causal_offset
+    blind_rows = 0 if offset is None else max(-offset, 0)
+    grads_dot.query[:, :, :blind_rows] = 0
+    output_dot[:, :, :blind_rows] = 0
+    future = None if offset is None else v.new_full((rows, rows), -torch.inf).triu_(1)
+
+    for start in range(blind_rows, queries, rows):
+        stop = min(start + rows, queries)
+        seen = keys if offset is None else min(stop + offset, keys)
+        tile = (slice(None), slice(None), slice(start, stop), slice(seen))
+        by_head = (samples, heads, stop - start, -1)
+        tile_q_pair, tile_k_pair = q_pair[:, start:stop], k_pair[:, :seen]
+        q_dot, q = tile_q_pair.split(width, -1)
+        k, k_dot = tile_k_pair.split(width, -1)
+        tile_do, tile_v, tile_v_dot = do[:, start:stop], v[:, :seen], v_dot[:, :seen]
+
+        scores = torch.bmm(q, k.mT)
+        if future is not None and offset is not None:
+            diagonal = scores[:, :, start + offset :]
+            diagonal += future[: stop - start, : diagonal.shape[2]]
+        if inputs.bias is None:
+            p = scores.softmax(-1)
+        else:
+            scores.view(by_head).add_(inputs.bias[tile])
+            p = scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True).isneginf(), 0)
+
+        scores_dot = torch.bmm(tile_q_pair, tile_k_pair.mT, out=scores)
+        if tangents.bias is not None:
+            scores_dot.view(by_head).add_(tangents.bias[tile])
+        p_dot = softmax_tangent(scores_dot, p)
+        o_dot = torch.bmm(p_dot, tile_v).baddbmm_(p, tile_v_dot)
+        output_dot[:, :, start:stop] = o_dot.view(by_head)
+        dv_dot[:, :seen] += torch.bmm(p_dot.mT, tile_do)
+
+        a = torch.bmm(tile_do, tile_v.mT, out=scores).sub_(row_sums[:, start:stop])
+        a_dot = torch.bmm(tile_do, tile_v_dot.mT).sub_((tile_do * o_dot).sum(-1, keepdim=True))
+        ds_dot = a_dot.mul_(p).addcmul_(p_dot, a)
+        ds = a.mul_(p)
+        dq_dot = torch.bmm(ds_dot, k).baddbmm_(ds, k_dot).mul_(settings.scale)
+        grads_dot.query[:, :, start:stop] = dq_dot.view(by_head)
+        dk_dot[:, :seen] += torch.bmm(ds_dot.mT, q).baddbmm_(ds.mT, q_dot)
+        if grads_dot.bias is not None:
+            grads_dot.bias[tile] = ds_dot.view(by_head)
+        del scores, scores_dot, p, p_dot, a, a_dot, ds, ds_dot
+
+    for target, per_query_head in ((grads_dot.key, dk_dot), (grads_dot.value, dv_dot)):
+        target.copy_(per_query_head.view(samples, target.shape[1], -1, *target.shape[2:]).sum(2))

@@ -1,0 +1,67 @@
+// The Python module. It takes addresses and packed records, not tensors, so it links no libtorch
+// and one build serves every torch version.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <stdexcept>
+
+#include "cpu/sweep.h"
+#if defined(SGDHESS_WITH_CUDA)
+#include "cuda/sweep.h"
+#endif
+
+namespace py = pybind11;
+using namespace sgdhess;
+
+namespace {
+
+// A Python buffer, seen as an array of records for as long as this lives.
+template <class Record>
+struct Records {
+  py::buffer_info view;
+  const Record* data;
+  int64_t count;
+
+  explicit Records(const py::buffer& buffer)
+      : view(buffer.request()), data(static_cast<const Record*>(view.ptr)) {
+    const int64_t bytes = view.size * view.itemsize;
+    count = bytes / int64_t(sizeof(Record));
+    if (bytes % sizeof(Record) != 0) {
+      throw std::invalid_argument("the extension does not match the package: reinstall sgdhess_fused");
+    }
+  }
+};
+
+template <class Run>
+void with_work(const py::buffer& step, const py::buffer& groups, const py::buffer& tensors, Run run) {
+  const Records<Step> steps(step);
+  const Records<Group> group_records(groups);
+  const Records<Tensor> tensor_records(tensors);
+  if (steps.count != 1) throw std::invalid_argument("expected one step record");
+  const py::gil_scoped_release unlocked;
+  run(Work{*steps.data, group_records.data, tensor_records.data, tensor_records.count});
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  module.def("cpu_instruction_sets", cpu_instruction_sets);
+  module.def("sweep_cpu", [](const py::buffer& step, const py::buffer& groups,
+                             const py::buffer& tensors, const std::string& instruction_set, int threads) {
+    with_work(step, groups, tensors, [&](const Work& work) { sweep_cpu(work, instruction_set, threads); });
+  });
+
+#if defined(SGDHESS_WITH_CUDA)
+  module.def("cuda_problem", cuda_problem);
+  module.def("cuda_scratch_bytes", [](const py::buffer& tensors) {
+    const Records<Tensor> records(tensors);
+    return scratch_bytes(records.data, records.count);
+  });
+  module.def("sweep_cuda", [](const py::buffer& step, const py::buffer& groups,
+                              const py::buffer& tensors, uintptr_t scratch, int device, uintptr_t stream) {
+    with_work(step, groups, tensors, [&](const Work& work) {
+      sweep_cuda(work, reinterpret_cast<Scratch*>(scratch), device, reinterpret_cast<void*>(stream));
+    });
+  });
+#endif
+}

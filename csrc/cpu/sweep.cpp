@@ -1,0 +1,96 @@
+// Shares a sweep's chunks among threads, then settles the ledger.
+#include "sweep.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "chunk.h"
+
+namespace sgdhess {
+namespace {
+
+struct Chunk {
+  int64_t tensor;
+  int64_t begin;
+  Sums sums;
+};
+
+bool has_avx2() {
+#if defined(SGDHESS_WITH_AVX2)
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+#else
+  return false;
+#endif
+}
+
+ChunkFunction* chunk_function(const std::string& instruction_set) {
+#if defined(SGDHESS_WITH_AVX2)
+  if (instruction_set == "avx2" && has_avx2()) return sweep_chunk_avx2;
+#endif
+  if (instruction_set == "baseline") return sweep_chunk_baseline;
+  throw std::invalid_argument("no CPU kernels for the instruction set " + instruction_set);
+}
+
+Sums sweep_chunks(const Work& work, const Verdict& verdict, ChunkFunction* sweep_chunk,
+                  [[maybe_unused]] int threads) {
+  const Step& step = work.step;
+  std::vector<AnyCoefficients> coefficients(work.tensor_count);
+  std::vector<Chunk> chunks;
+  int64_t elements = 0;
+  for (int64_t i = 0; i < work.tensor_count; ++i) {
+    const Tensor& tensor = work.tensors[i];
+    const Group& group = work.groups[tensor.group];
+    const Row& row = rows_of(step.ledger)[tensor.row];
+    if (tensor.format == Format::f64) coefficients[i].wide = resolve<double>(step, group, verdict, row);
+    else coefficients[i].narrow = resolve<float>(step, group, verdict, row);
+    for (int64_t begin = 0; begin < tensor.numel; begin += kChunk) chunks.push_back({i, begin, {}});
+    elements += tensor.numel;
+  }
+
+  const int64_t count = int64_t(chunks.size());
+  // Long runs of chunks keep the prefetcher busy; sixteen runs a thread keep the load even.
+  [[maybe_unused]] const int64_t run = std::clamp<int64_t>(count / (16 * threads), 1, 64);
+#pragma omp parallel for schedule(dynamic, run) num_threads(threads) if (elements > 2 * kChunk)
+  for (int64_t i = 0; i < count; ++i) {
+    // A second sweep runs backwards, to start on what the first left in the cache.
+    Chunk& chunk = chunks[sums_up(step.sweep) ? i : count - 1 - i];
+    const Tensor& tensor = work.tensors[chunk.tensor];
+    const int64_t end = std::min(chunk.begin + kChunk, tensor.numel);
+    chunk.sums = sweep_chunk(step, tensor, coefficients[chunk.tensor], chunk.begin, end);
+  }
+
+  Sums sums{};
+  for (const Chunk& chunk : chunks) {
+    const double replicas = double(work.tensors[chunk.tensor].replicas);
+    sums.momentum += chunk.sums.momentum / replicas;
+    sums.gradient += chunk.sums.gradient / replicas;
+  }
+  return sums;
+}
+
+}  // namespace
+
+std::vector<std::string> cpu_instruction_sets() {
+  if (has_avx2()) return {"avx2", "baseline"};
+  return {"baseline"};
+}
+
+void sweep_cpu(const Work& work, const std::string& instruction_set, int threads) {
+  ChunkFunction* const sweep_chunk = chunk_function(instruction_set);
+  const Step& step = work.step;
+  const Verdict verdict = judge(step);
+  const Sums sums = verdict.skip ? Sums{} : sweep_chunks(work, verdict, sweep_chunk, threads);
+  if (sums_up(step.sweep)) step.ledger->sums = sums;
+  if (!ends_step(step.sweep)) return;
+
+  for (int64_t i = 0; i < work.tensor_count; ++i) {
+    const Tensor& tensor = work.tensors[i];
+    const Group& group = work.groups[tensor.group];
+    Row& row = rows_of(step.ledger)[tensor.row];
+    if (tensor.format == Format::f64) commit_row<double>(step, group, verdict, tensor.active, row);
+    else commit_row<float>(step, group, verdict, tensor.active, row);
+  }
+  commit_step(step, verdict);
+}
+
+}  // namespace sgdhess

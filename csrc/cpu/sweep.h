@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "../layout.h"
+
+namespace sgdhess {
+
+// Those that were built and that this processor has, fastest first.
+std::vector<std::string> cpu_instruction_sets();
+
+void sweep_cpu(const Work& work, const std::string& instruction_set, int threads);
+
+}  // namespace sgdhess

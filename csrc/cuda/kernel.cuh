@@ -1,0 +1,137 @@
+// The multi-tensor kernel. Each block sweeps one chunk; whichever finishes last adds up the
+// blocks' sums in block order and settles the ledger, so no block ever waits for another.
+#pragma once
+
+#include "../element.h"
+#include "lanes.cuh"
+#include "launch.h"
+
+namespace sgdhess {
+
+constexpr int kWarp = 32;
+
+// Every thread must call it; thread 0 gets the total.
+__device__ __forceinline__ Sums sum_over_block(Sums sums) {
+  __shared__ Sums of_warp[kThreads / kWarp];
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    sums.momentum += __shfl_down_sync(0xffffffff, sums.momentum, distance);
+    sums.gradient += __shfl_down_sync(0xffffffff, sums.gradient, distance);
+  }
+  if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = sums;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < kThreads / kWarp; ++warp) {
+      sums.momentum += of_warp[warp].momentum;
+      sums.gradient += of_warp[warp].gradient;
+    }
+  }
+  return sums;
+}
+
+// The last tensor that starts at or before this block: empty ones before it start there too.
+__device__ __forceinline__ const LaunchTensor& tensor_of_block(const Launch& launch) {
+  int low = 0, high = launch.tensor_count - 1;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (launch.tensors[middle].first_block <= int(blockIdx.x)) low = middle;
+    else high = middle - 1;
+  }
+  return launch.tensors[low];
+}
+
+template <class Element, class T>
+__device__ __forceinline__ Sums sweep_chunk(const LaunchTensor& tensor,
+                                            const Coefficients<typename T::Real> c) {
+  using Real = typename T::Real;
+  constexpr int kLanes = 16 / sizeof(typename T::Weight);
+  const Buffers buffers = tensor.buffers;
+  const int64_t begin = (int64_t(blockIdx.x) - tensor.first_block) * kChunk;
+  const int length = int(tensor.numel - begin < kChunk ? tensor.numel - begin : kChunk);
+  const int whole_length = tensor.aligned ? length - length % kLanes : 0;
+
+  CudaSquares momentum, gradient;
+  int at = int(threadIdx.x) * kLanes;
+#pragma unroll 1
+  for (; at < whole_length; at += kThreads * kLanes) {
+    const CudaIo<Real, kLanes, true> io{begin + at, kLanes};
+    Element::template run<T>(io, buffers, c, momentum, gradient);
+  }
+#pragma unroll 1
+  for (; at < length; at += kThreads * kLanes) {
+    const CudaIo<Real, kLanes, false> io{begin + at, length - at};
+    Element::template run<T>(io, buffers, c, momentum, gradient);
+  }
+  return {momentum.sum, gradient.sum};
+}
+
+// Run by the last block alone, when no other reads the ledger any more.
+template <class Real>
+__device__ __forceinline__ void settle(const Launch& launch, const Verdict& verdict) {
+  const Step& step = launch.step;
+  if (sums_up(step.sweep)) {
+    // Volatile, because other blocks wrote these and this one's L1 cache may not know.
+    const volatile Sums* of_block = block_sums(launch.scratch);
+    Sums sums{};
+    for (int block = int(threadIdx.x); block < launch.chunk_count; block += kThreads) {
+      sums.momentum += of_block[block].momentum;
+      sums.gradient += of_block[block].gradient;
+    }
+    sums = sum_over_block(sums);
+    if (threadIdx.x == 0) {
+      const Sums earlier = launch.first ? Sums{} : step.ledger->sums;
+      step.ledger->sums = {earlier.momentum + sums.momentum, earlier.gradient + sums.gradient};
+    }
+  }
+  if (!ends_step(step.sweep)) return;
+
+  for (int i = int(threadIdx.x); i < launch.tensor_count; i += kThreads) {
+    const LaunchTensor& tensor = launch.tensors[i];
+    commit_row<Real>(step, launch.groups[tensor.group], verdict, tensor.active,
+                     rows_of(step.ledger)[tensor.row]);
+  }
+  __syncthreads();  // the rows read the sum of past norms, which commit_step changes
+  if (threadIdx.x == 0 && launch.last) commit_step(step, verdict);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) sweep_kernel(const __grid_constant__ Launch launch) {
+  using Real = typename T::Real;
+  __shared__ Verdict verdict;
+  __shared__ Coefficients<Real> coefficients;
+  __shared__ bool finished_last;
+
+  const Step& step = launch.step;
+  const bool has_chunk = launch.chunk_count > 0;
+  const LaunchTensor& tensor = tensor_of_block(launch);
+  if (threadIdx.x == 0) {
+    verdict = judge(step);
+    if (has_chunk) {
+      coefficients = resolve<Real>(step, launch.groups[tensor.group], verdict,
+                                   rows_of(step.ledger)[tensor.row]);
+    }
+  }
+  __syncthreads();  // thread 0 has resolved the coefficients
+
+  Sums sums{};
+  if (has_chunk && !verdict.skip) {
+    with_element(step, [&](auto element) {
+      sums = sweep_chunk<decltype(element), T>(tensor, coefficients);
+    });
+  }
+  if (sums_up(step.sweep)) sums = sum_over_block(sums);
+
+  // Only thread 0 has read the ledger, so the others need not have finished.
+  if (threadIdx.x == 0) {
+    if (has_chunk && sums_up(step.sweep)) {
+      block_sums(launch.scratch)[blockIdx.x] = {sums.momentum / tensor.replicas,
+                                                sums.gradient / tensor.replicas};
+    }
+    __threadfence();
+    finished_last = atomicInc(&launch.scratch->finished_blocks, gridDim.x - 1) == gridDim.x - 1;
+    __threadfence();
+  }
+  __syncthreads();  // thread 0 has drawn this block's ticket
+  if (finished_last) settle<Real>(launch, verdict);
+}
+
+}  // namespace sgdhess

@@ -1,0 +1,130 @@
+// A CUDA thread's `Io` (see element.h): as many elements as fill 128 bits of the weights.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "../layout.h"
+
+namespace sgdhess {
+
+template <class T, int N>
+struct alignas(16) Lanes {
+  T at[N];
+};
+
+#define SGDHESS_LANEWISE(Left, Right, op, expression)                 \
+  template <class T, int N>                                           \
+  SGDHESS_INLINE Lanes<T, N> operator op(Left left, Right right) {    \
+    Lanes<T, N> result;                                               \
+    _Pragma("unroll") for (int i = 0; i < N; ++i) result.at[i] = expression; \
+    return result;                                                    \
+  }
+#define SGDHESS_LANES const Lanes<T, N>&
+SGDHESS_LANEWISE(SGDHESS_LANES, SGDHESS_LANES, +, left.at[i] + right.at[i])
+SGDHESS_LANEWISE(SGDHESS_LANES, SGDHESS_LANES, -, left.at[i] - right.at[i])
+SGDHESS_LANEWISE(SGDHESS_LANES, SGDHESS_LANES, *, left.at[i] * right.at[i])
+SGDHESS_LANEWISE(SGDHESS_LANES, SGDHESS_LANES, /, left.at[i] / right.at[i])
+SGDHESS_LANEWISE(SGDHESS_LANES, T, +, left.at[i] + right)
+SGDHESS_LANEWISE(T, SGDHESS_LANES, *, left * right.at[i])
+#undef SGDHESS_LANES
+#undef SGDHESS_LANEWISE
+
+// `whole` promises N elements at a 16-byte boundary. Otherwise a thread takes the same elements
+// one by one, so that alignment never changes the order of a sum.
+template <class Real, int N, bool whole>
+struct CudaIo {
+  using Value = Lanes<Real, N>;
+
+  // Opaque words, so that a load stays one instruction and is not picked apart where it lands.
+  template <class Stored>
+  struct Bits {
+    static constexpr int kWords = N * sizeof(Stored) / sizeof(uint4);
+    uint4 word[kWords];
+  };
+
+  int64_t offset;
+  int count;
+
+  template <class Stored>
+  SGDHESS_INLINE Bits<Stored> load(const Stored* base, bool wanted) const {
+    if constexpr (whole) {
+      Bits<Stored> bits;
+#pragma unroll
+      for (int i = 0; i < bits.kWords; ++i) {
+        bits.word[i] = wanted ? reinterpret_cast<const uint4*>(base + offset)[i] : uint4{};
+      }
+      return bits;
+    } else {
+      Lanes<Stored, N> lanes;
+#pragma unroll
+      for (int i = 0; i < N; ++i) lanes.at[i] = wanted && i < count ? base[offset + i] : Stored(0.0f);
+      return cast<Bits<Stored>>(lanes);
+    }
+  }
+
+  template <class Stored>
+  SGDHESS_INLINE void store(Stored* base, const Bits<Stored>& bits) const {
+    if constexpr (whole) {
+#pragma unroll
+      for (int i = 0; i < bits.kWords; ++i) reinterpret_cast<uint4*>(base + offset)[i] = bits.word[i];
+    } else {
+      const auto lanes = cast<Lanes<Stored, N>>(bits);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (i < count) base[offset + i] = lanes.at[i];
+      }
+    }
+  }
+
+  template <class Stored>
+  static SGDHESS_INLINE Value widen(const Bits<Stored>& bits) {
+    return convert<Real>(cast<Lanes<Stored, N>>(bits));
+  }
+
+  template <class Stored>
+  static SGDHESS_INLINE Bits<Stored> narrow(const Value& value) {
+    return cast<Bits<Stored>>(convert<Stored>(value));
+  }
+
+  static SGDHESS_INLINE Value sqrt(Value value) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if constexpr (sizeof(Real) == 4) value.at[i] = ::sqrtf(value.at[i]);
+      else value.at[i] = ::sqrt(value.at[i]);
+    }
+    return value;
+  }
+
+ private:
+  template <class To, class From>
+  static SGDHESS_INLINE To cast(const From& from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(static_cast<void*>(&to), &from, sizeof(To));
+    return to;
+  }
+
+  template <class To, class From>
+  static SGDHESS_INLINE Lanes<To, N> convert(const Lanes<From, N>& from) {
+    Lanes<To, N> to;
+#pragma unroll
+    for (int i = 0; i < N; ++i) to.at[i] = To(from.at[i]);
+    return to;
+  }
+};
+
+// Squares are taken in fp64, where no fp32 value overflows or vanishes.
+struct CudaSquares {
+  double sum = 0;
+
+  template <class Real, int N>
+  SGDHESS_INLINE void add(const Lanes<Real, N>& value) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum = fma(double(value.at[i]), double(value.at[i]), sum);
+  }
+};
+
+}  // namespace sgdhess

@@ -1,0 +1,98 @@
+// Packs a sweep into kernel arguments. They travel with the launch, so there is no table to copy,
+// none to keep alive while earlier steps are in flight, and none to go stale in a CUDA graph.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "../layout.h"
+
+namespace sgdhess {
+
+constexpr int kThreads = 256;
+constexpr int kTensorsPerLaunch = 400;
+constexpr int kGroupsPerLaunch = 32;
+
+// Device memory for the blocks of a launch to meet in: zeroed once, then a Sums per block.
+struct Scratch {
+  unsigned int finished_blocks;  // wraps back to zero at the end of each launch
+  unsigned int unused[3];
+};
+
+SGDHESS_INLINE Sums* block_sums(Scratch* scratch) { return reinterpret_cast<Sums*>(scratch + 1); }
+
+struct LaunchTensor {
+  Buffers buffers;
+  int64_t numel;
+  int32_t first_block;
+  int32_t row;
+  int32_t replicas;
+  uint8_t group;
+  bool active;
+  bool aligned;  // every buffer starts on a 16-byte boundary
+};
+
+// Whole tensors of one format. A block takes one chunk.
+struct Launch {
+  Step step;
+  Scratch* scratch;
+  int32_t tensor_count;
+  int32_t chunk_count;
+  bool first;  // of this sweep's launches
+  bool last;
+  Group groups[kGroupsPerLaunch];
+  LaunchTensor tensors[kTensorsPerLaunch];
+};
+
+static_assert(sizeof(Launch) <= 32764, "CUDA's limit on kernel arguments");
+
+// A launch with no elements still has the ledger to settle.
+inline unsigned int blocks_of(const Launch& launch) { return std::max(launch.chunk_count, 1); }
+
+inline int64_t scratch_bytes(const Tensor* tensors, int64_t count) {
+  int64_t blocks = 1;
+  for (int64_t i = 0; i < count; ++i) blocks += chunks_in(tensors[i].numel);
+  return int64_t(sizeof(Scratch)) + blocks * int64_t(sizeof(Sums));
+}
+
+inline bool is_aligned(const Buffers& b) {
+  const void* const addresses[] = {b.weight, b.grad, b.hvp, b.momentum, b.second, b.compensation};
+  return std::all_of(std::begin(addresses), std::end(addresses),
+                     [](const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; });
+}
+
+// Calls submit(launch, format) at least once. The launches must run in order.
+template <class Submit>
+void pack_launches(const Work& work, Scratch* scratch, Submit&& submit) {
+  const auto launch = std::make_unique<Launch>();
+  launch->step = work.step;
+  launch->scratch = scratch;
+  int64_t next = 0;
+  do {
+    const Format format = next < work.tensor_count ? work.tensors[next].format : Format::f32;
+    launch->first = next == 0;
+    launch->tensor_count = launch->chunk_count = 0;
+    int64_t group_ids[kGroupsPerLaunch];
+    int group_count = 0;
+
+    for (; next < work.tensor_count && launch->tensor_count < kTensorsPerLaunch; ++next) {
+      const Tensor& tensor = work.tensors[next];
+      const int group = int(std::find(group_ids, group_ids + group_count, tensor.group) - group_ids);
+      if (tensor.format != format || group == kGroupsPerLaunch) break;
+      if (group == group_count) {
+        group_ids[group_count++] = tensor.group;
+        launch->groups[group] = work.groups[tensor.group];
+      }
+      // 32 bits of chunks cover 2⁴⁵ elements.
+      launch->tensors[launch->tensor_count++] = {
+          tensor.buffers,           tensor.numel,   launch->chunk_count, int32_t(tensor.row),
+          int32_t(tensor.replicas), uint8_t(group), tensor.active != 0,  is_aligned(tensor.buffers)};
+      launch->chunk_count += int32_t(chunks_in(tensor.numel));
+    }
+
+    launch->last = next == work.tensor_count;
+    submit(*launch, format);
+  } while (next < work.tensor_count);
+}
+
+}  // namespace sgdhess

@@ -1,0 +1,179 @@
+"""A node worth `loss` whose backward leaves g + c·H·d in `.grad`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..ledger import scalar_dtype
+from ..sharding import is_sharded
+from ..torch_private import autograd as private
+from ..torch_private.nodes import receives_float16
+from ..torch_private.optim import norm_of_each
+from .graph import differentiable_gradients
+from .product import Tensors, float16_scale, product, scaled
+from .walk import nodes_behind
+
+
+class Term(Protocol):
+    """The optimizer's side of one call of `correct`."""
+
+    owner: object
+    wants_product: bool
+    wants_squared_norm: bool
+
+    def directions(self, params: Sequence[Tensor], factor: Tensor) -> Tensors:
+        """factor × d, or None where d is zero."""
+
+    def ratios(self, params: Sequence[Tensor]) -> Sequence[Tensor | float]:
+        """Each parameter's c."""
+
+    def common_ratio(self, params: Sequence[Tensor]) -> Tensor | float | None:
+        """The c of them all, or None if they may differ."""
+
+    def begin_backward(self) -> None:
+        """Raise if the term is no longer valid."""
+
+    def record(self, squared_norm: Tensor | None) -> None:
+        """The term is on its way into `.grad`; ‖∇loss‖² comes with it if wanted."""
+
+
+# From the upstream gradient and the loss to the gradients of the node's other inputs.
+Backward = Callable[[Tensor, Tensor], Tensors]
+
+
+class CorrectedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, term: Term, backward: Backward, loss: Tensor, *others: Tensor) -> Tensor:
+        ctx.term, ctx.extra_gradients, ctx.count = term, backward, len(others)
+        ctx.save_for_backward(loss)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Under create_graph=True this is just the loss: another optimizer's `correct` may be asking.
+        if torch.is_grad_enabled():
+            return None, None, upstream, *[None] * ctx.count
+        ctx.term.begin_backward()
+        return None, None, upstream, *ctx.extra_gradients(upstream, *ctx.saved_tensors)
+
+
+@dataclass
+class Survey:
+    params: list[Tensor]  # those of the optimizer that the loss depends on
+    has_other_leaves: bool
+    has_float16: bool
+
+
+def _survey(loss: Tensor, params: Sequence[Tensor], term: Term) -> Survey:
+    leaves = set()
+    has_float16 = torch.is_autocast_enabled(loss.device.type) and (
+        torch.get_autocast_dtype(loss.device.type) == torch.float16
+    )
+    for node in nodes_behind([loss]):
+        if private.kind(node) == private.LEAF_NODE:
+            leaves.add(id(private.leaf_of(node)))
+        elif getattr(getattr(node, "term", None), "owner", None) is term.owner:
+            raise RuntimeError(
+                "This loss already went through correct(), so its Hessian term would count twice. "
+                "Call correct() once, on the total loss."
+            )
+        has_float16 = has_float16 or receives_float16(node)
+    used = [p for p in params if id(p) in leaves or p is loss]
+    return Survey(used, len(leaves) > len(used), has_float16)
+
+
+def _squared_norm(grads: Tensors, like: Tensor) -> Tensor:
+    present = [g.detach() for g in grads if g is not None]
+    dtype = scalar_dtype(like.device)
+    norms: list[Any] = (
+        norm_of_each(present, 2, dtype) if present else [like.new_zeros((), dtype=dtype)]
+    )
+    norms = [(n.full_tensor() if is_sharded(n) else n).to(like.device) for n in norms]
+    return torch.stack(norms).square().sum()
+
+
+def _plain(scalar: Any) -> Tensor:
+    return (scalar.full_tensor() if is_sharded(scalar) else scalar).reshape(())
+
+
+def corrected_loss(loss: Tensor, params: Sequence[Tensor], term: Term) -> Tensor:
+    if not (term.wants_product or term.wants_squared_norm):
+
+        def only_record(upstream: Tensor, loss: Tensor) -> Tensors:
+            term.record(None)
+            return ()
+
+        return CorrectedLoss.apply(term, only_record, loss)
+
+    survey = _survey(loss, params, term)
+    if not survey.params:
+        raise RuntimeError(
+            "The loss depends on none of this optimizer's parameters as far as autograd can see. "
+            "Build the optimizer after wrapping, moving or replacing the model's parameters. "
+            "Reentrant checkpointing hides them too: use sgdhess_fused.checkpoint."
+        )
+    # Sending c·d through the gradients' graph costs no extra pass, but it has one c for all, gives
+    # other optimizers' parameters a Hessian term too, and cannot be scaled apart from g.
+    if not (survey.has_other_leaves or survey.has_float16):
+        ratio = term.common_ratio(survey.params)
+        if ratio is not None:
+            return _folded(loss, survey.params, term, ratio)
+    return _outright(loss, survey, term)
+
+
+def _folded(loss: Tensor, params: list[Tensor], term: Term, ratio: Tensor | float) -> Tensor:
+    grads = differentiable_gradients(loss, params)
+    squared_norm = _squared_norm(grads, loss) if term.wants_squared_norm else None
+    curved = [
+        i for i, g in enumerate(grads) if term.wants_product and g is not None and g.requires_grad
+    ]
+
+    def backward(upstream: Tensor, loss: Tensor) -> Tensors:
+        term.record(squared_norm)
+        factor = _plain(upstream).to(scalar_dtype(upstream.device))
+        return term.directions([params[i] for i in curved], factor * _on(ratio, factor))
+
+    return CorrectedLoss.apply(term, backward, loss, *(grads[i] for i in curved))
+
+
+def _outright(loss: Tensor, survey: Survey, term: Term) -> Tensor:
+    params = survey.params
+
+    # All of it waits for the backward pass, because only then is the loss scale known.
+    def backward(upstream: Tensor, loss: Tensor) -> Tensors:
+        seed = torch.where(upstream == 0, 1, upstream)
+        with torch.enable_grad():
+            grads = differentiable_gradients(loss, params, seed)
+        squared_norm = None
+        if term.wants_squared_norm:
+            squared_norm = _squared_norm(grads, loss)
+            squared_norm = squared_norm / _plain(seed).to(squared_norm).square()
+
+        hvps: Tensors = [None] * len(params)
+        unscale = (_plain(upstream) != 0).float()
+        if term.wants_product:
+            directions = term.directions(params, torch.ones_like(unscale))
+            if survey.has_float16 and any(d is not None for d in directions):
+                scale = float16_scale(directions)
+                directions, unscale = scaled(directions, scale), unscale / scale.to(unscale.device)
+            hvps = product(grads, params, directions, retain_graph=True)
+        term.record(squared_norm)
+        return [
+            _weighted(h, ratio, unscale) for h, ratio in zip(hvps, term.ratios(params), strict=True)
+        ]
+
+    return CorrectedLoss.apply(term, backward, loss, *params)
+
+
+def _on(ratio: Tensor | float, like: Tensor) -> Tensor | float:
+    return ratio.to(like.device) if isinstance(ratio, Tensor) else ratio
+
+
+def _weighted(hvp: Tensor | None, ratio: Tensor | float, unscale: Tensor) -> Tensor | None:
+    if hvp is None or (not isinstance(ratio, Tensor) and ratio == 0):
+        return None
+    wide = hvp.to(torch.promote_types(hvp.dtype, torch.float32))
+    return (wide * (unscale.to(wide.device, wide.dtype) * _on(ratio, wide))).to(hvp.dtype)

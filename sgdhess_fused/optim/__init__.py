@@ -1,0 +1,1 @@
+"""The torch.optim protocol, once, and a short file per rule."""

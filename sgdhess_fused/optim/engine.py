@@ -1,0 +1,162 @@
+"""Runs a step on every device that has parameters, and joins their sums."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..ledger import Column, Total, scalar_dtype
+from ..plan import Operands, Runner, Signal, Step
+from ..sharding import PLAIN_TYPES, local, local_operand
+from . import checks
+from .state import Entry, Schema
+from .store import STATISTICS, Groups, Store
+
+Signals = Mapping[Signal, Tensor]
+
+
+def _describe(tensors: Operands) -> list[Any]:
+    """All that `checks.check_operands` and a runner's table depend on."""
+    return [
+        t if t is None else (t.dtype, t.shape, t.stride(), t.device, t.is_neg()) for t in tensors
+    ]
+
+
+class Engine:
+    def __init__(self, schema: Schema, skips: int = 0) -> None:
+        self._schema = schema
+        self._store: Store | None = None
+        self._runners: list[Runner] = []
+        self._description: object = None
+        self._written: list[Tensor] = []
+        self._quiet_signals: list[Tensor] = []
+        self._sums_were_global = True
+        self._statistics = torch.tensor([skips, 0.0, 1.0], dtype=torch.float64) if skips else None
+
+    @property
+    def skips(self) -> int:
+        return 0 if self._statistics is None else int(self._statistics[0])
+
+    def run(
+        self,
+        step: Step,
+        signals: Signals,
+        groups: Groups,
+        params: list[Tensor],
+        state: dict[Tensor, Entry],
+    ) -> None:
+        store = self._prepare(step, groups, params, state)
+        if store is None:
+            return
+        step.spread = len(store.plans) > 1 or store.ranks.size > 1
+        if store.ranks.size > 1 and Signal.FOUND_INF in signals:
+            step.skip_nonfinite = True  # so that one rank's overflow stops them all
+        runs = [
+            runner.run(step, _with_signals(quiet, signals))
+            for runner, quiet in zip(self._runners, self._quiet_signals, strict=True)
+        ]
+        for run in runs:
+            next(run)
+        if step.spread and step.needs_sums:
+            _join_sums(store, signals)
+        for run in runs:
+            next(run, None)
+        self._sums_were_global = step.needs_sums or not step.spread
+        # Kernels write behind autograd's back; a graph that saved the old weights must notice.
+        torch.autograd.graph.increment_version(self._written)
+
+    def _prepare(
+        self, step: Step, groups: Groups, params: list[Tensor], state: dict[Tensor, Entry]
+    ) -> Store | None:
+        """Check the step, and bring the store and the runners up to date with it."""
+        grads, hvps = step.grads, step.hvps
+        plain = PLAIN_TYPES.issuperset(map(type, (*params, *grads, *hvps)))
+        if not plain:
+            checks.check_operands(params, grads, hvps, checks.namer(groups))
+            step.grads, step.hvps = _local_operands(grads, params), _local_operands(hvps, params)
+        try:
+            description: object = _describe(step.grads), _describe(step.hvps)
+        except RuntimeError:  # some sparse layouts have no strides
+            description = object()
+
+        store = self._store
+        current = store is not None and store.is_current(groups, params, state)
+        if current and description == self._description:
+            return store
+
+        if plain:
+            checks.check_operands(params, grads, hvps, checks.namer(groups))
+        active = [i for i, grad in enumerate(grads) if grad is not None]
+        if store is None or not current or not set(store.stateless).isdisjoint(active):
+            self._description = None
+            store = self._store = Store(self._schema, groups, state, active, self._statistics)
+            self._quiet_signals = [_quiet_signals(plan.device) for plan in store.plans]
+        if not store.plans:
+            self._store = None
+            return None
+        self._statistics = store.plans[0].ledger.totals[STATISTICS]
+        self._runners = [
+            backends.module(name).Runner(plan, step)
+            for name, plan in zip(store.backends, store.plans, strict=True)
+        ]
+        self._written = [params[i] for i in active]
+        if not plain:
+            self._written += [local(param) for param in self._written]
+        self._description = description
+        return store
+
+    def stats(self, group_count: int, device: torch.device) -> dict[str, Tensor]:
+        statistics = torch.zeros(len(Total), dtype=scalar_dtype(device), device=device)
+        if self._statistics is not None:
+            statistics[STATISTICS] = self._statistics
+        rows: dict[int, Tensor] = {}
+        for plan in self._store.plans if self._store else ():
+            for slot in plan.slots:
+                if slot.group not in rows:
+                    rows[slot.group] = plan.ledger.rows[slot.row].clone()
+
+        norm, clip = statistics[Total.MOMENTUM_NORM], statistics[Total.CLIP_FACTOR]
+        # Summing it across ranks just for the log would cost every step an all-reduce.
+        stats = {"momentum_norm": norm} if self._sums_were_global else {}
+        stats["clip_factor"] = torch.where(norm == 0, 1, clip)
+        for number in range(group_count):
+            row = rows.get(number, statistics.new_zeros(len(Column)))
+            suffix = f"_{number}" if number else ""
+            stats[f"eta{suffix}"], stats[f"alpha{suffix}"] = row[Column.ETA], row[Column.ALPHA]
+        return stats | {"skips": statistics[Total.SKIPS]}
+
+
+def _local_operands(operands: Operands, params: Sequence[Tensor]) -> Operands:
+    return [t if t is None else local_operand(t, p) for t, p in zip(operands, params, strict=True)]
+
+
+def _quiet_signals(device: torch.device) -> Tensor:
+    signals = torch.zeros(len(Signal), dtype=scalar_dtype(device), device=device)
+    signals[: Signal.HVP_SCALE + 1].fill_(1)
+    return signals
+
+
+def _with_signals(quiet: Tensor, given: Signals) -> Tensor:
+    if not given:
+        return quiet
+    signals = quiet.clone()
+    for signal, value in given.items():
+        if value.is_cpu:
+            signals[signal].fill_(value.item())  # a copy to the device would wait for it
+        else:
+            signals[signal].copy_(value.reshape(()))
+    return signals
+
+
+def _join_sums(store: Store, signals: Signals) -> None:
+    first, *others = (plan.ledger.sums for plan in store.plans)
+    for sums in others:
+        first += sums.to(first)
+    if store.ranks.size > 1 and Signal.FOUND_INF in signals:
+        first.masked_fill_(signals[Signal.FOUND_INF].to(first.device) != 0, math.nan)
+    store.ranks.sum_(first)
+    for sums in others:
+        sums.copy_(first)

@@ -1,0 +1,92 @@
+"""Checks of options. They run again at each step, because schedulers and users rewrite groups."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from .. import backends
+
+WHOLE_OPTIMIZER = ("max_norm", "backend", "skip_nonfinite", "kahan", "lookahead")
+# LinearLR's running product can end a rounding error below zero.
+ROUNDING = 1e-12
+
+
+def number(
+    name: str,
+    value: Any,
+    *,
+    positive: bool = False,
+    at_most: float = math.inf,
+    below: float = math.inf,
+) -> float:
+    """`value` as a float, if it is finite, not negative and within the given bounds."""
+    if type(value) is not float:
+        is_scalar = isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
+        if not (is_scalar or isinstance(value, Real)):
+            raise ValueError(f"{name} must be a number or a tensor of one element, not {value!r}.")
+        value = float(value.detach() if isinstance(value, Tensor) else value)
+    if (value > 0 if positive else value >= 0) and value <= at_most and value < below:
+        return value
+    limit = f"at most {at_most:g}" if at_most < below else f"below {below:g}"
+    limit = "finite" if at_most == below else limit
+    raise ValueError(
+        f"{name} must be {'above' if positive else 'at least'} 0 and {limit}, not {value}."
+    )
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def learning_rate(group: Mapping[str, Any]) -> float | Tensor:
+    lr = group["lr"]
+    if isinstance(lr, Tensor):
+        if not lr.is_cpu and lr.numel() == 1:
+            return lr  # checking it would wait for the device
+        if lr.numel() == 1 and lr.is_floating_point():
+            lr = lr.item()
+    return (
+        0.0
+        if isinstance(lr, float) and -ROUNDING < lr < 0 and "initial_lr" in group
+        else number("lr", lr)
+    )
+
+
+def shared_terms(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Group` that every rule has."""
+    return {
+        "lr": learning_rate(group),
+        "decay": number("weight_decay", group["weight_decay"]),
+        "correction": number("correction", group["correction"]),
+        "sign": -1.0 if flag("maximize", group["maximize"]) else 1.0,
+    }
+
+
+def max_norm(group: Mapping[str, Any]) -> float:
+    value = group.get("max_norm")
+    if value is None or value == math.inf:
+        return math.inf
+    return number("max_norm (None turns the clip off)", value, positive=True)
+
+
+def check_whole_optimizer(group: Mapping[str, Any], first: Mapping[str, Any]) -> None:
+    if group is not first:
+        for name in WHOLE_OPTIMIZER:
+            if group.get(name) != first.get(name):
+                raise ValueError(
+                    f"{name} holds for the whole optimizer, but a group has {group.get(name)!r} "
+                    f"beside {first.get(name)!r}. Pass it to the constructor, not in a group."
+                )
+        return
+    max_norm(group)
+    for name in ("skip_nonfinite", "kahan", "lookahead"):
+        flag(name, group[name])
+    if group["backend"] != "auto" and group["backend"] not in backends.NAMES:
+        raise ValueError(
+            f"backend must be one of {('auto', *backends.NAMES)}, not {group['backend']!r}."
+        )

@@ -1,0 +1,52 @@
+"""The schedule of Algorithm 1."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .options import number
+
+
+class CubeRootSchedule(LRScheduler):
+    """At step t, lr = η_t = 1/(C·t^⅓) and momentum = dampening = 1 − min(1, 2K·η_{t−1}·η_t).
+
+    It overwrites these three options in every group. Call `step()` after each optimizer step.
+    `theory.clipped` gives the C and K of the paper's theorem.
+    """
+
+    def __init__(self, optimizer: Optimizer, C: float, K: float, last_epoch: int = -1) -> None:
+        self.C, self.K = number("C", C, positive=True), number("K", K, positive=True)
+        if any(
+            "dampening" not in group or group.get("nesterov") for group in optimizer.param_groups
+        ):
+            raise ValueError(
+                "CubeRootSchedule sets momentum and dampening, so it needs SGDHess (or SGD) "
+                "with nesterov=False."
+            )
+        super().__init__(optimizer, last_epoch)
+
+    def _eta(self, t: int) -> float:
+        return 1 / (self.C * max(t, 1) ** (1 / 3))
+
+    def _set_momentum(self) -> None:
+        t = self.last_epoch + 1
+        keep = 1 - min(1.0, 2 * self.K * self._eta(t - 1) * self._eta(t))
+        for group in self.optimizer.param_groups:
+            group["momentum"] = group["dampening"] = keep
+
+    def get_lr(self) -> list[float | Tensor]:
+        self._set_momentum()  # here, as in OneCycleLR, because SequentialLR bypasses step()
+        return [self._eta(self.last_epoch + 1)] * len(self.optimizer.param_groups)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also restores the options, which building this schedule reset to those of step 1."""
+        super().load_state_dict(state_dict)
+        if self.last_epoch <= 0:  # in a SequentialLR, its turn may not have come
+            return
+        for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(lr)
+            else:
+                group["lr"] = lr

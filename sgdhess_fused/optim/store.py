@@ -1,0 +1,160 @@
+"""Keeps `optimizer.state` in the form that the backends need, and notices when it no longer is.
+
+Kernels hold raw addresses, while users move models, swap `.data` and edit the state. So each step
+compares a fingerprint of all that the plans rest on, and any difference builds a new store.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..ledger import Ledger, Total
+from ..plan import Plan, Slot
+from ..sharding import PLAIN_TYPES, Ranks, local
+from . import checks
+from .state import Entry, Schema, buffer_fits, buffer_mismatch, key_of, new_buffer
+
+Groups = Sequence[Mapping[str, Any]]
+# Not in `optimizer.state`, so a new store takes them from the old one.
+STATISTICS = slice(Total.SKIPS, None)
+
+
+def device_key(param: Tensor) -> Hashable:
+    """Parameters with the same key share a plan."""
+    return param.device
+
+
+class Store:
+    def __init__(
+        self,
+        schema: Schema,
+        groups: Groups,
+        state: dict[Tensor, Entry],
+        starting: Iterable[int],
+        statistics: Tensor | None,
+    ) -> None:
+        """Adopt what `state` holds, and give state to the parameters at `starting`."""
+        self._schema = schema
+        self._params = params = [p for group in groups for p in group["params"]]
+        self._sharded = not PLAIN_TYPES.issuperset(map(type, params))
+        group_of = [number for number, group in enumerate(groups) for _ in group["params"]]
+        held = [i for i, p in enumerate(params) if schema.momentum in state.get(p, ())]
+        members = {i: params[i] for i in sorted({*held, *starting})}
+        self._check(members, state, checks.namer(groups))
+        self.ranks = Ranks(params)
+
+        by_device: dict[Hashable, list[int]] = {}
+        for index, param in members.items():
+            by_device.setdefault(device_key(param), []).append(index)
+        devices = [params[indices[0]].device for indices in by_device.values()]
+        self.backends = [backends.choose(groups[0]["backend"], device) for device in devices]
+
+        # Nothing above has changed anything, and nothing below can refuse.
+        self._members = list(members.values())
+        self.stateless = [i for i in range(len(params)) if i not in members]
+        self._owned: list[tuple[Entry, str]] = []
+        shared = dict(state[params[held[0]]]) if held else {}
+        self.plans = []
+        for device, indices in zip(devices, by_device.values(), strict=True):
+            ledger = Ledger(len(indices), device)
+            if statistics is not None:
+                ledger.totals[STATISTICS] = statistics
+            totals = {
+                key_of(t): _adopt(ledger.totals[t], shared.get(key_of(t))) for t in schema.totals
+            }
+            slots = []
+            for row, index in enumerate(indices):
+                param, group = params[index], group_of[index]
+                entry = state.setdefault(param, {})
+                self._fill(entry, param, groups[group], ledger.rows[row], totals)
+                keys = schema.momentum, schema.second
+                slots.append(
+                    Slot(index, row, group, self.ranks.replicas(param), param, entry, *keys)
+                )
+            self.plans.append(Plan(device, ledger, slots))
+        self._entries = list(state.values())  # so that their ids stay theirs
+        self._fingerprint = self._take_fingerprint(groups, params, state)
+
+    def is_current(
+        self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]
+    ) -> bool:
+        try:
+            return self._take_fingerprint(groups, params, state) == self._fingerprint
+        except (KeyError, AttributeError, TypeError):  # a key is gone, or no longer a tensor
+            return False
+
+    def _take_fingerprint(
+        self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]
+    ) -> tuple[Any, ...]:
+        weights, owned = self._members, [entry[key] for entry, key in self._owned]
+        identities = list(map(id, owned))
+        if self._sharded:
+            weights, owned = list(map(local, weights)), list(map(local, owned))
+        first = groups[0]
+        return (
+            (first["backend"], first["kahan"], first["lookahead"]),
+            [(len(group["params"]), group.get("nesterov")) for group in groups],
+            list(map(id, params)),
+            list(map(type, params)),
+            [(w.data_ptr(), w.dtype, w.shape, w.stride()) for w in weights],
+            list(map(id, state.values())),
+            list(map(len, state.values())),
+            identities,
+            list(map(Tensor.data_ptr, owned)),
+        )
+
+    def _check(
+        self,
+        members: Mapping[int, Tensor],
+        state: Mapping[Tensor, Entry],
+        name: Callable[[int], str],
+    ) -> None:
+        checks.check_listed_once(self._params, name)
+        for index, param in members.items():
+            checks.check_kind(param, name(index))
+            entry = state.get(param, {})
+            for key in (self._schema.momentum, self._schema.second, "compensation"):
+                if key in entry and (mismatch := buffer_mismatch(entry[key], param)):
+                    raise ValueError(
+                        f"The {key} of {name(index)} {mismatch}. After replacing a parameter's "
+                        "data, start it afresh with `del optimizer.state[parameter]`."
+                    )
+        checks.check_memory(members, name)
+
+    def _fill(
+        self, entry: Entry, param: Tensor, group: Mapping[str, Any], row: Tensor, totals: Entry
+    ) -> None:
+        schema = self._schema
+        if schema.momentum not in entry:
+            for key in (
+                schema.second,
+                "compensation",
+                *map(key_of, schema.columns_of(group, entry)),
+            ):
+                entry.pop(key, None)
+        else:
+            entry.setdefault("step", 1)  # a momentum that the user supplied is not a first step
+            if group.get("nesterov") and schema.second not in entry:
+                entry[schema.second] = entry[schema.momentum].clone()  # the last step lay along m
+
+        dtypes = schema.buffer_dtypes(param, group, entry)
+        if "compensation" not in dtypes:
+            entry.pop("compensation", None)
+        for key, dtype in dtypes.items():
+            if key not in entry or not buffer_fits(entry[key], param, dtype):
+                entry[key] = new_buffer(param, dtype, entry.get(key))
+        scalars = {
+            key_of(c): _adopt(row[c], entry.get(key_of(c))) for c in schema.columns_of(group, entry)
+        }
+        entry.update(scalars | totals)
+        self._owned += [(entry, key) for key in (*dtypes, *scalars, *totals)]
+
+
+def _adopt(place: Tensor, value: Tensor | float | None) -> Tensor:
+    """Move a scalar into the ledger; the state then holds this view of it."""
+    if value is not None:
+        place.copy_(torch.as_tensor(value, dtype=place.dtype).reshape(()))
+    return place

@@ -1,0 +1,106 @@
+"""Works out which of the four ways supplied h for a step, and refuses none or more than one."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..hessian.product import drop_in_product
+from ..plan import Rule, Signal, Step
+from . import parallel
+from .corrections import Corrections, fold_key
+from .displacement import any_moved, displacements
+from .state import SCHEMAS, Entry
+
+NO_HESSIAN_TERM = """\
+This step needs the Hessian term H·d and got none. Supply it in one of these ways:
+  optimizer.correct(loss).backward()    then step()
+  loss.backward(create_graph=True)      then step()
+  optimizer.step(hvps=[...])            H·d for displacements(); None where it is zero
+  lookahead=True                        a first-order stand-in, with a plain backward()
+correction=0 turns the term off."""
+
+
+def supply(
+    step: Step,
+    signals: dict[Signal, Tensor],
+    params: Sequence[Tensor],
+    state: Mapping[Tensor, Entry],
+    corrections: Corrections,
+    *,
+    given: bool,
+    has_graph: bool,
+) -> None:
+    """Complete `step` and `signals` with the Hessian term. Nothing else changes."""
+    corrected = bool(corrections.keys or corrections.outstanding)
+    if corrected or step.lookahead:
+        _refuse_second_way("correct()" if corrected else "lookahead=True", given, has_graph)
+    if corrected:
+        _take_corrected(step, signals, params, corrections)
+    elif not (given or step.lookahead) and any(g.correction and g.keep for g in step.groups):
+        if has_graph:
+            _take_drop_in(step, signals, params, state)
+        elif any_moved(
+            state, [p for p, g in zip(params, step.grads, strict=True) if g is not None]
+        ):
+            raise RuntimeError(NO_HESSIAN_TERM)
+    # GradScaler has looked at .grad alone.
+    if Signal.FOUND_INF in signals and any(h is not None for h in step.hvps):
+        step.skip_nonfinite = True
+
+
+def _refuse_second_way(first: str, given: bool, has_graph: bool) -> None:
+    if given or has_graph:
+        second = "step(hvps=...)" if given else "backward(create_graph=True)"
+        raise RuntimeError(
+            f"Both {first} and {second} were used in one step, and each supplies the Hessian term. "
+            f"Keep one: {first} needs only a plain backward() and step()."
+        )
+
+
+def _take_corrected(
+    step: Step, signals: dict[Signal, Tensor], params: Sequence[Tensor], corrections: Corrections
+) -> None:
+    if corrections.outstanding:
+        raise RuntimeError(
+            "A loss that correct() returned was never backpropagated, so .grad lacks its Hessian "
+            "term. Call backward() on the result: optimizer.correct(loss).backward(). To drop a "
+            "batch call optimizer.zero_grad(), and evaluate under torch.no_grad()."
+        )
+    keys = [fold_key(step.rule, group) for group in step.groups]
+    if (
+        step.lookahead
+        or any(g.nesterov for g in step.groups)
+        or any(k != keys for k in corrections.keys)
+    ):
+        raise RuntimeError(
+            "The groups or their options changed between correct() and step(), and .grad holds the "
+            "Hessian term for the old ones. Step schedulers after optimizer.step(), or set options "
+            "before correct()."
+        )
+    step.folded = True
+    if step.rule is Rule.ADAPTIVE:
+        norms = corrections.squared_norms
+        total = torch.stack([norm.to(norms[0].device) for norm in norms]).sum()
+        signals[Signal.SQUARED_NORM] = parallel.mean_over_ranks(total, len(norms), params)
+
+
+def _take_drop_in(
+    step: Step,
+    signals: dict[Signal, Tensor],
+    params: Sequence[Tensor],
+    state: Mapping[Tensor, Entry],
+) -> None:
+    parallel.check_drop_in(params)
+    if Signal.FOUND_INF in signals and Signal.GRAD_SCALE not in signals:
+        raise RuntimeError(
+            "After scaler.unscale_(), the graph of backward(create_graph=True) still holds the loss "
+            "scale but the optimizer is no longer told it. Leave unscale_() out, or use "
+            "scaler.scale(optimizer.correct(loss)).backward()."
+        )
+    directions = displacements(SCHEMAS[step.rule], state, params)
+    step.hvps, scale = drop_in_product(
+        step.grads, params, directions, signals.get(Signal.GRAD_SCALE)
+    )
+    if scale is not None:
+        signals[Signal.HVP_SCALE] = scale

@@ -1,0 +1,45 @@
+"""Private APIs of torch.optim, torch.amp and torch.compile."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: Function) -> Function:
+    """Keep torch.compile out. Unlike torch.compiler.disable, this costs no import until called."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of the tensor's in-place changes."""
+    return tensor._version
+
+
+def scaled_each(tensors: list[Tensor], factors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, factors))
+
+
+def norm_of_each(tensors: list[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order, dtype=dtype))
+
+
+class UnscalesItself:
+    """Makes GradScaler hand the scale and the overflow flag to `step`, not wait for the device."""
+
+    _step_supports_amp_scaling = True
+
+    def _scaler_signals(self) -> tuple[Tensor | None, Tensor | None]:
+        """The loss scale, or None after `unscale_`; and the overflow flag, if a scaler is calling."""
+        found_inf = self.__dict__.get("found_inf")
+        if found_inf is not None:
+            found_inf = torch.as_tensor(found_inf)  # a plain 0 if no parameter has a gradient
+        return self.__dict__.get("grad_scale"), found_inf
+
+    def _forget_scaler(self) -> None:
+        """GradScaler cleans up only after a step that returns, and multiplies by what it finds."""
+        self.__dict__.pop("grad_scale", None)
+        self.__dict__.pop("found_inf", None)

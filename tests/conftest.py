@@ -1,0 +1,42 @@
+"""A test that takes `backend` and `device` runs on every pair that this machine has."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Triton reads this when it is imported, and building any torch optimizer imports it.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def targets():
+    missing = importlib.util.find_spec("triton") is None
+    needs_triton = pytest.mark.skipif(missing, reason="Triton is not installed")
+    interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
+    compiled = pytest.mark.skipif(HAS_GPU and INTERPRETED, reason="TRITON_INTERPRET=1 is set")
+    marks = {
+        ("reference", "cpu"): [],
+        ("native", "cpu"): [],
+        ("triton", "cpu"): [needs_triton, interpreted],
+        ("reference", "cuda"): [pytest.mark.gpu],
+        ("native", "cuda"): [pytest.mark.gpu],
+        ("triton", "cuda"): [pytest.mark.gpu, needs_triton, compiled],
+    }
+    return [pytest.param(*pair, id="-".join(pair), marks=marks[pair]) for pair in marks]
+
+
+def pytest_generate_tests(metafunc):
+    if {"backend", "device"} <= set(metafunc.fixturenames):
+        metafunc.parametrize(("backend", "device"), targets())
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")

@@ -1,0 +1,138 @@
+"""The updates that bench/test_update.py times: ours, torch's, and a `_foreach` version of ours."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused import AdamHess, AdaptiveSGDHess, NormalizedSGDHess, SGDHess
+
+LR, MOMENTUM, MAX_NORM, K = 1e-3, 0.9, 1e-2, 5.0  # a clip this tight acts on every step
+
+
+@dataclass(frozen=True)
+class Case:
+    optimizer: type
+    options: dict[str, Any] = field(default_factory=dict)
+    way: str = "given"
+    sweeps: str = (
+        "xgh m XM"  # buffers read, and in capitals written; x stands with its compensation
+    )
+
+    @property
+    def has_norm(self) -> bool:
+        return "max_norm" in self.options or self.optimizer is NormalizedSGDHess
+
+
+CASES = {
+    "plain": Case(SGDHess),
+    "clipped": Case(SGDHess, {"max_norm": MAX_NORM}, sweeps="ghm M, xm XM"),
+    "clipped-decay": Case(
+        SGDHess, {"max_norm": MAX_NORM, "weight_decay": 0.01}, sweeps="wghm M, xm XM"
+    ),
+    "normalized": Case(NormalizedSGDHess, sweeps="ghm M, xm X"),
+    "adaptive": Case(AdaptiveSGDHess, {"K": K}),
+    "adaptive-clipped": Case(
+        AdaptiveSGDHess, {"K": K, "max_norm": MAX_NORM}, sweeps="ghm M, xm XM"
+    ),
+    "corrected": Case(SGDHess, way="correct", sweeps="xgm XM"),
+    "lookahead": Case(SGDHess, {"lookahead": True}, way="none", sweeps="xgm XM"),
+    "adam": Case(AdamHess, way="correct", sweeps="xgmv XMV"),
+}
+
+
+@dataclass
+class Update:
+    run: Callable[[], object]
+    state: Callable[[], list[Tensor]]
+    bytes_per_element: int  # the least that it must move; 0 if it makes no such claim
+    before: Callable[[], None] = lambda: None  # not timed
+
+
+def _state_of(optimizer: torch.optim.Optimizer) -> Callable[[], list[Tensor]]:
+    return lambda: [value for entry in optimizer.state.values() for value in entry.values()]
+
+
+def ours(case: Case, backend: str, params: list[Tensor], hvps: list[Tensor]) -> Update:
+    optimizer = case.optimizer(params, lr=LR, backend=backend, **case.options)
+    size = params[0].element_size()
+    sizes = {
+        "w": size,
+        "g": size,
+        "h": size,
+        "x": 4 if size == 2 else size,
+        "m": max(size, 4),
+        "v": max(size, 4),
+    }
+    moved = 0 if backend == "reference" else sum(sizes.get(c, 0) for c in case.sweeps.lower())
+    given = hvps if case.way == "given" else None
+    update = Update(lambda: optimizer.step(hvps=given), _state_of(optimizer), moved)
+    if case.way == "correct":
+        # Weight 0 does no autograd work, yet the step treats .grad as corrected.
+        loss = torch.zeros((), device=params[0].device, requires_grad=True)
+        update.before = lambda: optimizer.correct(loss, weight=0).backward()
+    return update
+
+
+def fused_sgd(params: list[Tensor], clip: bool) -> Update:
+    optimizer = torch.optim.SGD(params, lr=LR, momentum=MOMENTUM, fused=True)
+
+    def run() -> None:
+        if clip:
+            torch.nn.utils.clip_grad_norm_(params, 1e9)  # scales by 1, so the gradients stay
+        optimizer.step()
+
+    return Update(run, _state_of(optimizer), (8 if clip else 5) * params[0].element_size())
+
+
+def fused_adamw(params: list[Tensor]) -> Update:
+    optimizer = torch.optim.AdamW(params, lr=LR, fused=True)
+    return Update(optimizer.step, _state_of(optimizer), 7 * params[0].element_size())
+
+
+def copy(params: list[Tensor]) -> Update:
+    source = params[0].new_ones(sum(p.numel() for p in params))
+    target = torch.empty_like(source)
+    return Update(lambda: target.copy_(source), list, 2 * source.element_size())
+
+
+def _norm(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors)).norm()
+
+
+def foreach(case: Case, params: list[Tensor], hvps: list[Tensor], compiled: bool) -> Update:
+    """The given way, from a zero momentum. It keeps m in the weights' dtype, which flatters it."""
+    weights, grads = [p.detach() for p in params], [p.grad for p in params]
+    momenta = [torch.zeros_like(w) for w in weights]
+    past, last, eta, scale = (weights[0].new_zeros((), dtype=torch.float32) for _ in range(4))
+    decay = case.options.get("weight_decay", 0)
+
+    def run() -> None:
+        if decay:
+            torch._foreach_mul_(momenta, 1 + decay * scale)
+        torch._foreach_add_(momenta, hvps)
+        if case.optimizer is AdaptiveSGDHess:
+            rate = LR / (1 + past) ** (1 / 3)
+            alpha = torch.where(eta == 0, 1, (2 * K * eta * rate).clamp(max=1))
+            torch._foreach_mul_(momenta, 1 - alpha)
+            torch._foreach_add_(momenta, torch._foreach_mul(grads, alpha))
+            past.add_(last), last.copy_(_norm(grads) ** 2), eta.copy_(rate)
+        elif case.optimizer is NormalizedSGDHess:
+            torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
+        else:
+            torch._foreach_mul_(momenta, MOMENTUM)
+            torch._foreach_add_(momenta, grads)
+        if decay:
+            torch._foreach_add_(momenta, weights, alpha=decay)
+            scale.fill_(-LR)
+        if "max_norm" in case.options:
+            torch._foreach_mul_(momenta, (MAX_NORM / _norm(momenta)).clamp(max=1))
+        if case.optimizer is SGDHess:
+            torch._foreach_add_(weights, momenta, alpha=-LR)
+        else:
+            length = eta if case.optimizer is AdaptiveSGDHess else LR / _norm(momenta)
+            torch._foreach_sub_(weights, torch._foreach_mul(momenta, length))
+
+    return Update(torch.compile(run) if compiled else run, lambda: momenta, 0)

@@ -1,0 +1,122 @@
+"""Times the update alone: `pytest bench/test_update.py`. docs/performance.md has the method."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import contenders
+import pytest
+import torch
+from contenders import CASES, Update
+from memory import peak_bytes
+from shapes import MODELS
+from torch import Tensor
+
+from sgdhess_fused import AdamHess, backends
+
+SECONDS, LEAST_ROUNDS, MOST_ROUNDS = 0.6, 5, 300
+
+
+@dataclass
+class Workload:
+    model: str
+    dtype: str
+    params: list[Tensor]
+    hvps: list[Tensor]
+    baselines: dict[str, Update]
+
+    def wait(self) -> None:
+        if self.params[0].is_cuda:
+            torch.cuda.synchronize()
+
+
+def pytest_generate_tests(metafunc):
+    option = metafunc.config.getoption
+    on_gpu = option("device") != "cpu"
+    rows = [("baseline", name) for name in ("copy", "fused-sgd", "clip+fused-sgd", "fused-adamw")]
+    for name in option("cases").split(",") if option("cases") else CASES:
+        rows += [(name, backend) for backend in backends.FUSED[torch.device(option("device")).type]]
+        if CASES[name].way == "given" and name in ("plain", "clipped", "normalized", "adaptive"):
+            rows += [(name, "foreach"), (name, "reference")]
+            rows += [(name, "compiled-foreach")] * (on_gpu and name in ("plain", "clipped"))
+    if option("contenders"):
+        rows = [row for row in rows if row[1] in option("contenders").split(",")]
+    pairs = [(m, d) for m in option("models").split(",") for d in option("dtypes").split(",")]
+    metafunc.parametrize("workload", pairs, indirect=True, scope="module", ids="-".join)
+    metafunc.parametrize(("case", "contender"), rows)
+
+
+@pytest.fixture(scope="module")
+def workload(request):
+    model, dtype = request.param
+    like = {"device": request.config.getoption("device"), "dtype": getattr(torch, dtype)}
+    torch.manual_seed(0)
+    params = [
+        torch.empty(shape, **like).uniform_(-1, 1).requires_grad_() for shape in MODELS[model]
+    ]
+    for param in params:
+        param.grad = param.detach() / 8
+    baselines = {"fused-sgd": contenders.fused_sgd(params, clip=False)}
+    yield Workload(model, dtype, params, [p.detach() / -64 for p in params], baselines)
+    for param in params:
+        param.grad = None
+
+
+def build(case: str, contender: str, workload: Workload) -> Update:
+    params, hvps = workload.params, workload.hvps
+    if contender in backends.NAMES:
+        if problem := backends.module(contender).problem(params[0].device):
+            pytest.skip(problem)
+        return contenders.ours(CASES[case], contender, params, hvps)
+    if contender.endswith("foreach"):
+        torch.compiler.reset()
+        return contenders.foreach(CASES[case], params, hvps, compiled=contender != "foreach")
+    if contender.endswith("fused-sgd"):
+        return contenders.fused_sgd(params, clip=contender != "fused-sgd")
+    return contenders.copy(params) if contender == "copy" else contenders.fused_adamw(params)
+
+
+def seconds(run: Callable[[], object], workload: Workload) -> float:
+    workload.wait()
+    start = time.perf_counter()
+    run()
+    workload.wait()
+    return time.perf_counter() - start
+
+
+def test_update(benchmark, workload, case, contender):
+    update = build(case, contender, workload)
+    is_adam = case in CASES and CASES[case].optimizer is AdamHess
+    baseline = (
+        contenders.fused_adamw(workload.params) if is_adam else workload.baselines["fused-sgd"]
+    )
+    for _ in range(3):
+        update.before()
+        once = seconds(update.run, workload) + seconds(baseline.run, workload)
+    update.before()
+    temporary = peak_bytes(update.run, workload.params[0].device)
+
+    # The baseline runs between the rounds, so that a drifting machine slows both alike.
+    baseline_times = []
+
+    def between() -> None:
+        baseline_times.append(seconds(baseline.run, workload))
+        update.before()
+        workload.wait()
+
+    benchmark.group = f"{workload.model} {workload.dtype}"
+    rounds = max(LEAST_ROUNDS, min(MOST_ROUNDS, int(SECONDS / once)))
+    benchmark.pedantic(lambda: (update.run(), workload.wait()), setup=between, rounds=rounds)
+    benchmark.extra_info.update(
+        model=workload.model,
+        dtype=workload.dtype,
+        case=case,
+        contender=contender,
+        baseline="fused-adamw" if is_adam else "fused-sgd",
+        baseline_seconds=statistics.median(baseline_times),
+        bytes_moved=update.bytes_per_element * sum(p.numel() for p in workload.params),
+        state_bytes=sum(tensor.nbytes for tensor in update.state()),
+        temporary_bytes=temporary,
+    )
+    assert all(param.isfinite().all() for param in workload.params)

@@ -1,0 +1,77 @@
+"""Turns the results of bench/test_update.py into ratios: `python bench/update_report.py FILE.json`."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    dtype: str
+    case: str
+    contender: str
+    seconds: float  # the median
+    baseline: str
+    ratio: float  # to the baseline, timed between this contender's rounds
+    copy_share: float | None  # bytes moved per second, as a share of a plain copy's
+    state_bytes: int
+    temporary_bytes: int
+
+
+def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
+    """`benchmarks` is the list of that name in pytest-benchmark's JSON."""
+    results = [
+        (b["extra_info"], b["stats"]["median"])
+        for b in benchmarks
+        if "bytes_moved" in b["extra_info"]
+    ]
+    copy_rates = {
+        (info["model"], info["dtype"]): info["bytes_moved"] / seconds
+        for info, seconds in results
+        if info["contender"] == "copy"
+    }
+    rows = []
+    for info, seconds in results:
+        copy_rate = copy_rates.get((info["model"], info["dtype"]))
+        share = (
+            info["bytes_moved"] / seconds / copy_rate if copy_rate and info["bytes_moved"] else None
+        )
+        names = (
+            "model",
+            "dtype",
+            "case",
+            "contender",
+            "baseline",
+            "state_bytes",
+            "temporary_bytes",
+        )
+        ratio = seconds / info["baseline_seconds"]
+        rows.append(
+            Row(seconds=seconds, ratio=ratio, copy_share=share, **{n: info[n] for n in names})
+        )
+    return rows
+
+
+def table(rows: Iterable[Row]) -> str:
+    lines = [
+        "| model | dtype | case | contender | ms | × torch's fused | of copy bandwidth | state MB | temporary MB |",
+        "|---|---|---|---|--:|--:|--:|--:|--:|",
+    ]
+    for row in rows:
+        share = "" if row.copy_share is None else f"{row.copy_share:.0%}"
+        figures = f"{row.seconds * 1e3:.3f}", f"{row.ratio:.2f}", share
+        memory = f"{row.state_bytes / 1e6:.1f}", f"{row.temporary_bytes / 1e6:.1f}"
+        lines.append(
+            f"| {' | '.join((row.model, row.dtype, row.case, row.contender, *figures, *memory))} |"
+        )
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(
+        table(rows_of(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8-sig"))["benchmarks"]))
+    )

@@ -1,7 +1,6 @@
 """`twice_differentiable()`: a forward pass that avoids what cannot be differentiated twice."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,16 +21,14 @@ _DROPOUT_POSITION = {
     functional.multi_head_attention_forward: 10,
 }
 _RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
-_WATCHED = {*_DROPOUT_POSITION, *_RNNS, private.weight_norm}
-
-_this_thread = threading.local()
+_WATCHED = {*_DROPOUT_POSITION, *_RNNS, functional.hardsigmoid, private.weight_norm}
 
 
 @contextlib.contextmanager
 def twice_differentiable() -> Iterator[None]:
     """Run a forward pass so that its gradient has an exact derivative.
 
-    `loss.backward(create_graph=True)` needs it for fused attention and weight_norm.
+    `loss.backward(create_graph=True)` needs it for fused attention, weight_norm and hardsigmoid.
     `opt.correct(loss)` needs it only on a GPU, for attention with dropout and for RNNs.
 
         with twice_differentiable():
@@ -39,19 +36,12 @@ def twice_differentiable() -> Iterator[None]:
         loss.backward(create_graph=True)
         opt.step()
     """
-    if is_active():
+    with _TwiceDifferentiable():
         yield
-        return
-    _this_thread.active = True
-    try:
-        with _TwiceDifferentiable():
-            yield
-    finally:
-        _this_thread.active = False
 
 
 def is_active() -> bool:
-    return getattr(_this_thread, "active", False)
+    return any(isinstance(mode, _TwiceDifferentiable) for mode in private.function_modes())
 
 
 class _TwiceDifferentiable(TorchFunctionMode):

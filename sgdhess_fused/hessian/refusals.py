@@ -38,8 +38,18 @@ def refuse_before_backward(node: Node) -> None:
 
     It is no use asking whether it leads to a parameter: a reentrant checkpoint hides its own.
     """
-    if reason := _BEYOND_REPAIR.get(private.kind(node)):
+    kind = private.kind(node)
+    if reason := _BEYOND_REPAIR.get(kind):
         raise RuntimeError(reason)
+    if (
+        kind == private.EMBEDDING_NODE
+        and private.has_padding_row(node)
+        and private.saved(node, "sparse")[0]
+    ):
+        raise RuntimeError(
+            "torch's second derivative of a sparse embedding ignores the `padding_idx` row. "
+            "Use `sparse=False`."
+        )
 
 
 def refuse_if_opaque(node: Node) -> None:
@@ -60,10 +70,9 @@ def refuse_after_backward(node: Node) -> None:
         raise RuntimeError(f"torch has no second derivative for {operation}. {_REWRITE}")
     if kind == private.NOT_IMPLEMENTED_NODE:
         complaint = private.complaint_of(node)
-        if any(operator in complaint for operator in private.ATTENTION_BACKWARD_OPERATORS):
-            raise RuntimeError(
-                f"Fused scaled_dot_product_attention has no second derivative. {_TOO_LATE}"
-            )
+        for operator, operation in private.REPAIRABLE_OPERATORS.items():
+            if operator in complaint:
+                raise RuntimeError(f"torch has no second derivative for {operation}. {_TOO_LATE}")
         raise RuntimeError(f"torch lacks a second derivative: {complaint}. {_REWRITE}")
 
 

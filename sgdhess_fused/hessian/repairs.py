@@ -37,11 +37,7 @@ def repair_gradient_node(node: Node) -> None:
     That row gets no gradient from the lookup, but it still moves, through weight decay or a tied
     output layer, and the other gradients change with it. torch's formula zeroes it.
     """
-    if private.kind(node) != private.EMBEDDING_GRADIENT_NODE:
-        return
-    (padding_idx,) = private.saved(node, "padding_idx")
-    # "No padding" is −1, which torch reports as an unsigned number.
-    if 0 <= padding_idx < 2**63:
+    if private.kind(node) == private.EMBEDDING_GRADIENT_NODE and private.has_padding_row(node):
         hook_once(node, _look_up_every_row)
 
 
@@ -74,7 +70,13 @@ def _weight_norm_gradients(node: Node, grads: Gradients, weight_grad: Tensor) ->
     )
 
 
+def _hardsigmoid_gradients(node: Node, grads: Gradients, output_grad: Tensor) -> Gradients:
+    (x,) = private.saved(node, "self")
+    return (None if grads[0] is None else torch.where(x.abs() < 3, output_grad / 6, 0),)
+
+
 _REPLACEMENTS: dict[str, Callable[[Node, Gradients, Tensor], Gradients]] = {
     **dict.fromkeys(private.ATTENTION_NODES, differentiable_attention_gradients),
     private.WEIGHT_NORM_NODE: _weight_norm_gradients,
+    private.HARDSIGMOID_NODE: _hardsigmoid_gradients,
 }

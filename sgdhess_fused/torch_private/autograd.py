@@ -32,18 +32,19 @@ ATTENTION_NODES = {
     "ScaledDotProductEfficientAttentionBackward0": AttentionNode("attn_bias"),
     "ScaledDotProductCudnnAttentionBackward0": AttentionNode("attn_bias"),
 }
-ATTENTION_BACKWARD_OPERATORS = tuple(
-    f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")
-)
+# Parts of operator names, as `complaint_of` gives them, and what users call each.
+REPAIRABLE_OPERATORS = {
+    "_scaled_dot_product_flash_attention": "fused scaled_dot_product_attention",
+    "_scaled_dot_product_efficient_attention": "fused scaled_dot_product_attention",
+    "_scaled_dot_product_cudnn_attention": "fused scaled_dot_product_attention",
+    "hardsigmoid": "hardsigmoid",
+}
+HARDSIGMOID_NODE = "HardsigmoidBackward0"
+EMBEDDING_NODE = "EmbeddingBackward0"
 WEIGHT_NORM_NODE = "WeightNormInterfaceBackward0"
 EMBEDDING_GRADIENT_NODE = "EmbeddingDenseBackwardBackward0"
 VENDOR_RNN_NODES = frozenset(
-    {
-        "CudnnRnnBackward0",
-        "CudnnRnnBackwardBackward0",
-        "MiopenRnnBackward0",
-        "MiopenRnnBackwardBackward0",
-    }
+    {"CudnnRnnBackward0", "CudnnRnnBackwardBackward0", "MiopenRnnBackward0"}
 )
 COMPILED_NODES = frozenset({"CompiledFunctionBackward", "CompiledFunctionBackwardBackward"})
 REENTRANT_CHECKPOINT_NODE = "CheckpointFunctionBackward"
@@ -84,6 +85,12 @@ def saved(node: Node, *names: str) -> list[Any]:
     # had its turn by the time a hook runs.
     with GraphExecGroup():
         return [getattr(node, f"_saved_{name}") for name in names]
+
+
+def has_padding_row(node: Any) -> bool:
+    """Whether an embedding's node, or its gradient's, has a `padding_idx`."""
+    # "None" is −1, which torch reports as an unsigned number.
+    return 0 <= node._saved_padding_idx < 2**63
 
 
 def is_python_function(node: Node) -> bool:
@@ -137,6 +144,11 @@ def gradient_hooks_muted(tensors: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for hooks, contents in muted:
             hooks.update(contents)
+
+
+def function_modes() -> list[Any]:
+    """The TorchFunctionModes that the next torch call would go through."""
+    return torch.overrides._get_current_function_mode_stack()
 
 
 def softmax_tangent(tangent: Tensor, probabilities: Tensor) -> Tensor:

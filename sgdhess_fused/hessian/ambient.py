@@ -1,0 +1,89 @@
+"""State that a forward pass reads or changes behind its arguments."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+
+def devices_in_use(tensors: Iterable[Tensor]) -> set[torch.device]:
+    """Those of `tensors`, and the current GPU, which a closure may use without showing it."""
+    devices = {torch.device("cpu"), *(tensor.device for tensor in tensors)}
+    if torch.cuda.is_initialized():
+        devices.add(torch.device("cuda", torch.cuda.current_device()))
+    return devices
+
+
+def attention_backends() -> list[SDPBackend]:
+    """Those allowed now. Each draws its own dropout mask from the same random state."""
+    enabled = {
+        SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled(),
+    }
+    return [backend for backend, is_enabled in enabled.items() if is_enabled]
+
+
+class RandomState:
+    """The default generators of the CPU and of `devices`, as they are now."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._cpu = torch.get_rng_state()
+        self._accelerators = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in set(devices)
+            if device.type not in ("cpu", "meta")
+        }
+
+    @contextlib.contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Draw from the recorded state, and leave the generators as they were found."""
+        found = RandomState(self._accelerators)
+        self._install()
+        try:
+            yield
+        finally:
+            found._install()
+
+    def _install(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._accelerators.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def before_each_module(
+    callback: Callable[[nn.Module], None], known: Iterable[nn.Module] = ()
+) -> Iterator[None]:
+    """Call `callback` once for each module, before it or one around it runs on this thread."""
+    thread = threading.get_ident()
+    seen: set[nn.Module] = set()
+
+    def notice(root: nn.Module, _: Any = None) -> None:
+        if threading.get_ident() != thread or root in seen:
+            return
+        # Modules use their children's buffers without calling them.
+        for module in root.modules():
+            if module not in seen:
+                seen.add(module)
+                callback(module)
+
+    for module in known:
+        notice(module)
+    with register_module_forward_pre_hook(notice):
+        yield
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+def set_until_exit(stack: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

@@ -1,0 +1,199 @@
+"""The flash, memory-efficient and cuDNN nodes.
+
+Without a GPU, plain CPU kernels stand in for theirs, so that torch builds the real nodes.
+"""
+
+import pytest
+import torch
+from hvp_oracles import (
+    by_differences,
+    by_math_attention,
+    curved,
+    distance,
+    drop_in,
+    drop_in_within_context,
+    leaves,
+    node_names,
+    repaired,
+)
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+from sgdhess_fused.hessian.checkpoint import checkpoint
+from sgdhess_fused.hessian.context import twice_differentiable
+
+aten = torch.ops.aten
+FLASH, EFFICIENT, CUDNN = (
+    f"_scaled_dot_product_{name}_attention" for name in ("flash", "efficient", "cudnn")
+)
+
+
+def textbook(kernel, query, key, value, attn_bias=None, is_causal=False, scale=None, **_):
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
+    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    if attn_bias is not None:
+        scores = scores + attn_bias
+    if is_causal:
+        # torch.nn.attention.bias relies on flash alone aligning its mask to the last key.
+        offset = key.shape[2] - query.shape[2] if kernel == FLASH else 0
+        visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril(offset)
+        scores = scores.masked_fill(~visible, -torch.inf)
+    return aten._safe_softmax(scores, -1) @ value
+
+
+def by_name(operator, args, kwargs):
+    names = [argument.name for argument in getattr(aten, operator).default._schema.arguments]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def register_stand_in(library, kernel):
+    def forward(*args, **kwargs):
+        others = getattr(aten, kernel).default._schema.returns[1:]
+        unused = [torch.empty(0) if str(other.type) == "Tensor" else 0 for other in others]
+        return textbook(kernel, **by_name(kernel, args, kwargs)), *unused
+
+    def backward(*args, **kwargs):
+        given = by_name(f"{kernel}_backward", args, kwargs)
+        names = ["query", "key", "value"]
+        if kernel == EFFICIENT and given["grad_input_mask"][3]:
+            names.append("attn_bias")
+        with (
+            torch.enable_grad(),
+            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+        ):
+            inputs = {name: given[name].detach().requires_grad_() for name in names}
+            grads = torch.autograd.grad(
+                textbook(kernel, **given | inputs), [*inputs.values()], args[0]
+            )
+        return (*grads, None) if kernel == EFFICIENT and len(grads) == 3 else grads
+
+    library.impl(kernel, forward, "CPU")
+    library.impl(f"{kernel}_backward", backward, "CPU")
+
+
+@pytest.fixture
+def stand_ins():
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for kernel in (FLASH, EFFICIENT, CUDNN):
+            register_stand_in(library, kernel)
+        yield
+
+
+def fused(kernel, query, key, value, attn_bias=None, **options):
+    extra = () if kernel == FLASH else (attn_bias, True)
+    return getattr(aten, kernel)(query, key, value, *extra, **options)[0]
+
+
+@pytest.mark.parametrize("kernel", [FLASH, EFFICIENT, CUDNN])
+@pytest.mark.parametrize(("queries", "keys"), [(40, 40), (35, 70), (70, 35)])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.7}])
+def test_stand_in(stand_ins, kernel, queries, keys, options):
+    params = leaves((2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 6))
+    want = by_math_attention(lambda: curved(textbook(kernel, *params, **options)), params)
+    assert (
+        distance(repaired(lambda: curved(fused(kernel, *params, **options)), params), want) < 1e-12
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "learned"), [(EFFICIENT, True), (EFFICIENT, False), (CUDNN, False)]
+)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_stand_in_with_a_bias(stand_ins, kernel, learned, is_causal):
+    *qkv, bias = leaves(*[(2, 4, 40, 8)] * 3, (1, 4, 40, 40))
+    params = [*qkv, bias] if learned else qkv
+    bias.requires_grad_(learned)
+
+    def loss(attention):
+        return curved(attention(kernel, *qkv, bias.expand(2, -1, -1, -1), is_causal=is_causal))
+
+    want = by_math_attention(lambda: loss(textbook), params)
+    assert distance(repaired(lambda: loss(fused), params), want) < 1e-12
+
+
+@pytest.mark.parametrize("kernel", [FLASH, EFFICIENT, CUDNN])
+@pytest.mark.parametrize(("way", "dropout_p"), [(repaired, 0.1), (drop_in, 0.0)])
+def test_stand_in_refusals_name_the_context(stand_ins, kernel, way, dropout_p):
+    params = leaves(*[(1, 2, 5, 8)] * 3)
+    with pytest.raises(RuntimeError, match="twice_differentiable"):
+        way(lambda: curved(fused(kernel, *params, dropout_p=dropout_p)), params)
+
+
+BACKENDS = {
+    "Flash": SDPBackend.FLASH_ATTENTION,
+    "Efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "Cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+
+
+def gpu_problem(case, dtype):
+    queries = 64 if case in ("cross", "top left", "bottom right") else 128
+    key_shape = (2, 2 if case == "grouped queries" else 4, 128, 64)
+    *qkv, bias = leaves(
+        (2, 4, queries, 64), key_shape, key_shape, (1, 4, 128, 128), dtype=dtype, device="cuda"
+    )
+    keep = bias.detach() > -1
+    keep[:, :, 5] = case != "fully masked row"
+    options = {
+        "causal": {"is_causal": True, "scale": 0.1},
+        "cross": {},
+        "top left": {"is_causal": True},
+        "bottom right": {"attn_mask": causal_lower_right(queries, 128)},
+        "grouped queries": {"enable_gqa": True},
+        "mask": {"attn_mask": keep},
+        "fully masked row": {"attn_mask": keep},
+        "learned bias": {"attn_mask": bias},
+    }[case]
+    return lambda: curved(attend(*qkv, **options)), [*qkv, bias] if case == "learned bias" else qkv
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", [repaired, drop_in_within_context])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        *(("Flash", case) for case in ("causal", "cross", "bottom right", "grouped queries")),
+        *(
+            ("Efficient", case)
+            for case in ("causal", "cross", "top left", "mask", "fully masked row", "learned bias")
+        ),
+        *(("Cudnn", case) for case in ("causal", "cross", "top left", "grouped queries", "mask")),
+    ],
+)
+def test_real_kernel(backend, case, dtype, way):
+    want = by_math_attention(*gpu_problem(case, torch.float64))
+    loss, params = gpu_problem(case, dtype)
+    with sdpa_kernel([BACKENDS[backend], SDPBackend.MATH], set_priority=True):
+        if f"ScaledDotProduct{backend}AttentionBackward0" not in node_names(loss()):
+            pytest.skip(f"this GPU has no {backend} kernel for the case")
+        assert distance(way(loss, params), want) < 4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [nn.Module.__call__, checkpoint])
+def test_real_dropout_needs_the_context(call):
+    layer = nn.TransformerEncoderLayer(64, 2, 64, dropout=0.2, activation="gelu").cuda()
+    x, params = torch.randn(32, 2, 64, device="cuda"), list(layer.parameters())
+    with pytest.raises(RuntimeError, match="twice_differentiable"):
+        repaired(lambda: curved(call(layer, x)), params)
+    got = repaired(twice_differentiable()(lambda: curved(call(layer, x))), params)
+    assert distance(got, by_math_attention(lambda: curved(layer(x)), params)) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_real_cudnn_rnn_needs_the_context(kind):
+    rnn = kind(8, 8, 2).to("cuda", torch.float64)
+    x, params = leaves((5, 3, 8), device="cuda")[0], list(rnn.parameters())
+
+    def loss():
+        return curved(rnn(x)[0])
+
+    for way in (repaired, drop_in):
+        with pytest.raises(RuntimeError, match="twice_differentiable"):
+            way(loss, params)
+    want = by_differences(twice_differentiable()(loss), params)
+    assert distance(drop_in_within_context(loss, params), want) < 1e-7

@@ -1,0 +1,173 @@
+"""Pins what sgdhess_fused/torch_private/autograd.py assumes of torch."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from sgdhess_fused.torch_private import autograd as private
+
+NODE_CLASSES = torch._C._functions
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def gradient_node(function, x):
+    return torch.autograd.grad(function(x).square().sum(), x, create_graph=True)[0].grad_fn
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+class OnceDouble(Double):
+    backward = staticmethod(once_differentiable(Double.backward))
+
+
+@pytest.mark.parametrize("name", private.ATTENTION_NODES)
+def test_attention_nodes_save_what_is_read_and_no_other_mask(name):
+    saved = {
+        a.removeprefix("_saved_")
+        for a in dir(getattr(NODE_CLASSES, name))
+        if a.startswith("_saved_")
+    }
+    read = {"query", "key", "value", "output", "scale", "is_causal", "dropout_p"}
+    read |= {private.ATTENTION_NODES[name].bias_name} - {None}
+    bookkeeping = {"logsumexp", "log_sumexp", "philox_seed", "philox_offset", "rng_state", "unused"}
+    lengths = {"cum_seq_q", "cum_seq_k", "max_q", "max_k"}
+    assert saved - bookkeeping - lengths == read
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted({*private.NODES_WITHOUT_FORMULA, *private.VENDOR_RNN_NODES} - {"WarnNotImplemented"}),
+)
+def test_node_class_exists(name):
+    assert hasattr(NODE_CLASSES, name)
+
+
+@pytest.mark.parametrize("part", private.REPAIRABLE_OPERATORS)
+def test_repairable_operator_exists(part):
+    assert hasattr(torch.ops.aten, f"{part}_backward")
+
+
+def test_kinds():
+    x = leaf(3, 3)
+    nodes = {
+        private.WEIGHT_NORM_NODE: private.weight_norm(x, leaf(3, 1), 0).grad_fn,
+        private.HARDSIGMOID_NODE: functional.hardsigmoid(x).grad_fn,
+        private.EMBEDDING_NODE: torch.embedding(x, torch.tensor([0])).grad_fn,
+        private.EMBEDDING_GRADIENT_NODE: gradient_node(
+            lambda w: torch.embedding(w, torch.tensor([0])), x
+        ),
+        private.REENTRANT_CHECKPOINT_NODE: checkpoint(torch.sin, x, use_reentrant=True).grad_fn,
+        private.LEAF_NODE: x.sin().grad_fn.next_functions[0][0],
+        private.ONCE_DIFFERENTIABLE_NODE: gradient_node(OnceDouble.apply, x),
+        private.NOT_IMPLEMENTED_NODE: gradient_node(functional.hardsigmoid, x),
+    }
+    assert [private.kind(node) for node in nodes.values()] == list(nodes)
+    assert private.leaf_of(nodes[private.LEAF_NODE]) is x
+    assert "hardsigmoid_backward" in private.complaint_of(nodes[private.NOT_IMPLEMENTED_NODE])
+
+
+def test_kind_of_a_compiled_graph():
+    node = torch.compile(lambda x: x.sin(), backend="aot_eager")(leaf(3)).grad_fn
+    assert private.kind(node) in private.COMPILED_NODES
+
+
+def test_kind_of_an_operator_without_autograd_kernel():
+    with torch.library._scoped_library("sgdhess_test", "DEF") as library:
+        library.define("halve(Tensor x) -> Tensor")
+        library.impl("halve", lambda x: x.detach() / 2, "CPU")
+        node = torch.ops.sgdhess_test.halve(leaf(3)).grad_fn
+    assert private.kind(node) in private.NODES_WITHOUT_FORMULA
+
+
+def test_a_hook_finds_its_node_and_what_it_saved_even_under_checkpoint():
+    x, seen = leaf(3), []
+    y = checkpoint(lambda t: t.exp().sin(), x, use_reentrant=False)
+    y.grad_fn.register_hook(lambda *_: seen.extend(private.saved(private.running_node(), "self")))
+    y.sum().backward()
+    assert torch.equal(seen[0], x.exp())
+
+
+@pytest.mark.parametrize(("padding_idx", "has"), [(None, False), (0, True), (-1, True)])
+def test_padding_row(padding_idx, has):
+    output = nn.Embedding(3, 2, padding_idx)(torch.tensor([1]))
+    assert private.has_padding_row(output.grad_fn) is has
+
+
+def test_custom_functions():
+    plain, once = Double.apply(leaf(1)).grad_fn, OnceDouble.apply(leaf(1)).grad_fn
+    assert private.is_python_function(plain)
+    assert not private.is_python_function(leaf(1).sin().grad_fn)
+    assert private.is_once_differentiable(once)
+    assert not private.is_once_differentiable(plain)
+
+
+def test_sequence_numbers():
+    before = leaf(1).sin()
+    first = private.next_sequence_number()
+    after = before.sin()
+    assert private.sequence_number(before.grad_fn) < first <= private.sequence_number(after.grad_fn)
+
+
+def test_version():
+    x = torch.zeros(1)
+    assert private.version(x) < private.version(x.add_(1))
+    with torch.inference_mode():
+        assert private.version(torch.zeros(1)) == 0
+
+
+def test_gradient_hooks_muted():
+    x = leaf(1)
+    x.register_hook(lambda grad: 3 * grad)
+    with private.gradient_hooks_muted([x, leaf(1)]):
+        assert torch.autograd.grad(x.sum(), x)[0] == 1
+    assert torch.autograd.grad(x.sum(), x)[0] == 3
+
+
+def test_function_modes():
+    with TorchFunctionMode() as mode:
+        assert private.function_modes()[-1] is mode
+    assert mode not in private.function_modes()
+
+
+def test_softmax_tangent():
+    scores, tangent = torch.randn(2, 3, 4).double().unbind()
+    p = scores.softmax(-1)
+    want = p * (tangent - (p * tangent).sum(-1, keepdim=True))
+    torch.testing.assert_close(private.softmax_tangent(tangent, p), want)
+
+
+def test_dispatch_mode_sees_which_operators_alias():
+    seen = []
+
+    class Watch(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(private.aliases_an_argument(func))
+            return func(*args, **(kwargs or {}))
+
+    x = torch.zeros(2, 2)
+    with Watch():
+        x.sin().t().add_(1)
+    assert seen == [False, True, True]
+
+
+def test_trees():
+    tree = {"a": (1, [2.0, None])}
+    items, structure = private.tree_flatten(tree)
+    assert items == [1, 2.0, None]
+    assert private.tree_unflatten(items, structure) == tree
+    assert private.tree_map_only((int, float), str, tree) == {"a": ("1", ["2.0", None])}

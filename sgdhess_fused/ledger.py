@@ -6,7 +6,6 @@ The layout is that of `Ledger` and `Row` in csrc/layout.h.
 from enum import IntEnum
 
 import torch
-from torch import Tensor
 
 
 class Total(IntEnum):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from .. import backends
 from ..ledger import Column, Total, scalar_dtype
 from ..plan import Operands, Runner, Signal, Step
 from ..sharding import PLAIN_TYPES, local, local_operand
+from ..torch_private.optim import Likeness
 from . import checks
 from .state import Entry, Schema
 from .store import STATISTICS, Groups, Store
@@ -18,19 +18,12 @@ from .store import STATISTICS, Groups, Store
 Signals = Mapping[Signal, Tensor]
 
 
-def _describe(tensors: Operands) -> list[Any]:
-    """All that `checks.check_operands` and a runner's table depend on."""
-    return [
-        t if t is None else (t.dtype, t.shape, t.stride(), t.device, t.is_neg()) for t in tensors
-    ]
-
-
 class Engine:
     def __init__(self, schema: Schema, skips: int = 0) -> None:
         self._schema = schema
         self._store: Store | None = None
         self._runners: list[Runner] = []
-        self._description: object = None
+        self._operands: tuple[Likeness, Likeness] | None = None  # those the runners were built for
         self._written: list[Tensor] = []
         self._quiet_signals: list[Tensor] = []
         self._sums_were_global = True
@@ -77,21 +70,18 @@ class Engine:
         if not plain:
             checks.check_operands(params, grads, hvps, checks.namer(groups))
             step.grads, step.hvps = _local_operands(grads, params), _local_operands(hvps, params)
-        try:
-            description: object = _describe(step.grads), _describe(step.hvps)
-        except RuntimeError:  # some sparse layouts have no strides
-            description = object()
-
         store = self._store
         current = store is not None and store.is_current(groups, params, state)
-        if current and description == self._description:
-            return store
+        if current and self._operands is not None:
+            like_grads, like_hvps = self._operands
+            if like_grads.matches(step.grads) and like_hvps.matches(step.hvps):
+                return store
 
         if plain:
             checks.check_operands(params, grads, hvps, checks.namer(groups))
+        self._operands = None
         active = [i for i, grad in enumerate(grads) if grad is not None]
         if store is None or not current or not set(store.stateless).isdisjoint(active):
-            self._description = None
             store = self._store = Store(self._schema, groups, state, active, self._statistics)
             self._quiet_signals = [_quiet_signals(plan.device) for plan in store.plans]
         if not store.plans:
@@ -105,7 +95,7 @@ class Engine:
         self._written = [params[i] for i in active]
         if not plain:
             self._written += [local(param) for param in self._written]
-        self._description = description
+        self._operands = Likeness(step.grads), Likeness(step.hvps)
         return store
 
     def stats(self, group_count: int, device: torch.device) -> dict[str, Tensor]:

@@ -1,10 +1,11 @@
 """Keeps `optimizer.state` in the form that the backends need, and notices when it no longer is.
 
 Kernels hold raw addresses, while users move models, swap `.data` and edit the state. So each step
-compares a fingerprint of all that the plans rest on, and any difference builds a new store.
+compares all that the plans rest on, and any difference builds a new store.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .. import backends
 from ..ledger import Ledger, Total
 from ..plan import Plan, Slot
 from ..sharding import PLAIN_TYPES, Ranks, local
+from ..torch_private.optim import Likeness
 from . import checks
 from .state import Entry, Schema, buffer_fits, buffer_mismatch, key_of, new_buffer
 
@@ -55,7 +57,8 @@ class Store:
         # Nothing above has changed anything, and nothing below can refuse.
         self._members = list(members.values())
         self.stateless = [i for i in range(len(params)) if i not in members]
-        self._owned: list[tuple[Entry, str]] = []
+        self._buffers: list[tuple[Entry, str]] = []
+        self._scalars: list[tuple[Entry, str]] = []
         shared = dict(state[params[held[0]]]) if held else {}
         self.plans = []
         for device, indices in zip(devices, by_device.values(), strict=True):
@@ -76,35 +79,33 @@ class Store:
                 )
             self.plans.append(Plan(device, ledger, slots))
         self._entries = list(state.values())  # so that their ids stay theirs
-        self._fingerprint = self._take_fingerprint(groups, params, state)
+        self._outline = _outline(groups, params, state)
+        weights, buffers, scalars = self._tensors()
+        self._likenesses = Likeness(weights), Likeness(buffers)
+        self._addresses = list(map(Tensor.data_ptr, chain(weights, buffers, scalars)))
 
     def is_current(
         self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]
     ) -> bool:
-        try:
-            return self._take_fingerprint(groups, params, state) == self._fingerprint
-        except (KeyError, AttributeError, TypeError):  # a key is gone, or no longer a tensor
+        if _outline(groups, params, state) != self._outline:
             return False
-
-    def _take_fingerprint(
-        self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]
-    ) -> tuple[Any, ...]:
-        weights, owned = self._members, [entry[key] for entry, key in self._owned]
-        identities = list(map(id, owned))
-        if self._sharded:
-            weights, owned = list(map(local, weights)), list(map(local, owned))
-        first = groups[0]
+        try:
+            weights, buffers, scalars = self._tensors()
+            addresses = list(map(Tensor.data_ptr, chain(weights, buffers, scalars)))
+        except (KeyError, TypeError):  # a key is gone, or no longer holds a tensor
+            return False
+        like_weights, like_buffers = self._likenesses
         return (
-            (first["backend"], first["kahan"], first["lookahead"]),
-            [(len(group["params"]), group.get("nesterov")) for group in groups],
-            list(map(id, params)),
-            list(map(type, params)),
-            [(w.data_ptr(), w.dtype, w.shape, w.stride()) for w in weights],
-            list(map(id, state.values())),
-            list(map(len, state.values())),
-            identities,
-            list(map(Tensor.data_ptr, owned)),
+            addresses == self._addresses
+            and like_weights.matches(weights)
+            and like_buffers.matches(buffers)
         )
+
+    def _tensors(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        weights, buffers = self._members, [entry[key] for entry, key in self._buffers]
+        if self._sharded:
+            weights, buffers = list(map(local, weights)), list(map(local, buffers))
+        return weights, buffers, [entry[key] for entry, key in self._scalars]
 
     def _check(
         self,
@@ -150,7 +151,19 @@ class Store:
             key_of(c): _adopt(row[c], entry.get(key_of(c))) for c in schema.columns_of(group, entry)
         }
         entry.update(scalars | totals)
-        self._owned += [(entry, key) for key in (*dtypes, *scalars, *totals)]
+        self._buffers += [(entry, key) for key in dtypes]
+        self._scalars += [(entry, key) for key in (*scalars, *totals)]
+
+
+def _outline(groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]) -> tuple[Any, ...]:
+    first = groups[0]
+    return (
+        (first["backend"], first["kahan"], first["lookahead"]),
+        [(len(group["params"]), group.get("nesterov")) for group in groups],
+        list(map(id, params)),
+        list(map(id, state.values())),
+        sum(map(len, state.values())),
+    )
 
 
 def _adopt(place: Tensor, value: Tensor | float | None) -> Tensor:

@@ -1,6 +1,6 @@
 """Private APIs of torch.optim, torch.amp and torch.compile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -27,13 +27,33 @@ def norm_of_each(tensors: list[Tensor], order: float, dtype: torch.dtype | None)
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
 
 
+class Likeness:
+    """What some tensors are like, without holding them: type, dtype, device, shape, strides, flags.
+
+    torch.compile's guard compares all that in a sixth of the time that Python takes to read it.
+    It errs only toward "changed", as when one tensor appears twice.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
+        self._absent = [t is None for t in tensors]
+        present = [t for t in tensors if t is not None]
+        self._guards = torch._C._dynamo.guards.TensorGuards(
+            *present, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+
+    def matches(self, tensors: Sequence[Any]) -> bool:
+        if [t is None for t in tensors] != self._absent:
+            return False
+        return self._guards.check(*[t for t in tensors if t is not None])
+
+
 class UnscalesItself:
     """Makes GradScaler hand the scale and the overflow flag to `step`, not wait for the device."""
 
     _step_supports_amp_scaling = True
 
     def _scaler_signals(self) -> tuple[Tensor | None, Tensor | None]:
-        """The loss scale, or None after `unscale_`; and the overflow flag, if a scaler is calling."""
+        """The loss scale (None after `unscale_`) and the overflow flag, if a scaler is calling."""
         found_inf = self.__dict__.get("found_inf")
         if found_inf is not None:
             found_inf = torch.as_tensor(found_inf)  # a plain 0 if no parameter has a gradient

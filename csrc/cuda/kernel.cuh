@@ -10,6 +10,24 @@ namespace sgdhess {
 
 constexpr int kWarp = 32;
 
+template <class Element>
+constexpr Sweep kSweep = Sweep::single;
+template <template <Sweep> class Element, Sweep sweep>
+constexpr Sweep kSweep<Element<sweep>> = sweep;
+template <class Element>
+constexpr bool kIsAdam = std::is_same_v<Element, AdamElement<kSweep<Element>>>;
+
+// The step, with what the choice of kernel implies made known to the compiler, which then drops
+// the scalar code of the other rules and sweeps.
+template <class Element>
+__device__ __forceinline__ Step step_of(const Launch& launch) {
+  Step step = launch.step;
+  step.sweep = kSweep<Element>;
+  if (kIsAdam<Element>) step.rule = Rule::adam;
+  else if (step.rule == Rule::adam) __builtin_unreachable();
+  return step;
+}
+
 // Every thread must call it; thread 0 gets the total.
 __device__ __forceinline__ Sums sum_over_block(Sums sums) {
   __shared__ Sums of_warp[kThreads / kWarp];
@@ -66,8 +84,8 @@ __device__ __forceinline__ Sums sweep_chunk(const LaunchTensor& tensor,
 
 // Run by the last block alone, when no other reads the ledger any more.
 template <class Real>
-__device__ __forceinline__ void settle(const Launch& launch, const Verdict& verdict) {
-  const Step& step = launch.step;
+__device__ __forceinline__ void settle(const Launch& launch, const Step& step,
+                                       const Verdict& verdict) {
   if (sums_up(step.sweep)) {
     // Volatile, because other blocks wrote these and this one's L1 cache may not know.
     const volatile Sums* of_block = block_sums(launch.scratch);
@@ -93,14 +111,24 @@ __device__ __forceinline__ void settle(const Launch& launch, const Verdict& verd
   if (threadIdx.x == 0 && launch.last) commit_step(step, verdict);
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) sweep_kernel(const __grid_constant__ Launch launch) {
+// Bandwidth comes from loads in flight, so each kernel asks for as many resident blocks as its
+// registers allow without a spill.
+template <class Element, class T>
+SGDHESS_INLINE constexpr int resident_blocks() {
+  if (std::is_same_v<typename T::Weight, float> || kSweep<Element> == Sweep::apply) return 4;
+  return kIsAdam<Element> && kSweep<Element> != Sweep::measure ? 2 : 3;
+}
+
+// One kernel for each element type: a single one would give them all the registers of Adam's.
+template <class Element, class T>
+__global__ void __launch_bounds__(kThreads, resident_blocks<Element, T>())
+    sweep_kernel(const __grid_constant__ Launch launch) {
   using Real = typename T::Real;
   __shared__ Verdict verdict;
   __shared__ Coefficients<Real> coefficients;
   __shared__ bool finished_last;
 
-  const Step& step = launch.step;
+  const Step step = step_of<Element>(launch);
   const bool has_chunk = launch.chunk_count > 0;
   const LaunchTensor& tensor = tensor_of_block(launch);
   if (threadIdx.x == 0) {
@@ -113,11 +141,7 @@ __global__ void __launch_bounds__(kThreads) sweep_kernel(const __grid_constant__
   __syncthreads();  // thread 0 has resolved the coefficients
 
   Sums sums{};
-  if (has_chunk && !verdict.skip) {
-    with_element(step, [&](auto element) {
-      sums = sweep_chunk<decltype(element), T>(tensor, coefficients);
-    });
-  }
+  if (has_chunk && !verdict.skip) sums = sweep_chunk<Element, T>(tensor, coefficients);
   if (sums_up(step.sweep)) sums = sum_over_block(sums);
 
   // Only thread 0 has read the ledger, so the others need not have finished.
@@ -126,12 +150,12 @@ __global__ void __launch_bounds__(kThreads) sweep_kernel(const __grid_constant__
       block_sums(launch.scratch)[blockIdx.x] = {sums.momentum / tensor.replicas,
                                                 sums.gradient / tensor.replicas};
     }
-    __threadfence();
+    __threadfence();  // the sums before the ticket
     finished_last = atomicInc(&launch.scratch->finished_blocks, gridDim.x - 1) == gridDim.x - 1;
-    __threadfence();
+    if (finished_last) __threadfence();  // the ticket before the other blocks' sums
   }
   __syncthreads();  // thread 0 has drawn this block's ticket
-  if (finished_last) settle<Real>(launch, verdict);
+  if (finished_last) settle<Real>(launch, step, verdict);
 }
 
 }  // namespace sgdhess

@@ -23,7 +23,8 @@ std::string cuda_problem(int device) {
   try {
     check(cudaSetDevice(device));
     cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, sweep_kernel<Types<float, float, float>>));
+    check(cudaFuncGetAttributes(
+        &attributes, sweep_kernel<MomentumElement<Sweep::single>, Types<float, float, float>>));
   } catch (const std::runtime_error& error) {
     return error.what();
   }
@@ -34,9 +35,12 @@ void sweep_cuda(const Work& work, Scratch* scratch, int device, void* stream) {
   check(cudaSetDevice(device));
   pack_launches(work, scratch, [&](Launch& launch, Format format) {
     with_types<__nv_bfloat16, __half>(format, [&](auto types) {
-      void* arguments[] = {&launch};
-      check(cudaLaunchKernel(sweep_kernel<decltype(types)>, dim3(blocks_of(launch)), dim3(kThreads),
-                             arguments, 0, static_cast<cudaStream_t>(stream)));
+      with_element(launch.step, [&](auto element) {
+        void* arguments[] = {&launch};
+        check(cudaLaunchKernel(sweep_kernel<decltype(element), decltype(types)>,
+                               dim3(blocks_of(launch)), dim3(kThreads), arguments, 0,
+                               static_cast<cudaStream_t>(stream)));
+      });
     });
   });
 }

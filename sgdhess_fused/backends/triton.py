@@ -4,9 +4,16 @@ import functools
 import os
 import shutil
 import sysconfig
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from torch import Tensor
+
+from ..plan import Plan, Rule, Step
+from .fused import FusedRunner, Sweep, sweeps_of
+from .triton_table import Layout, Workspace
 
 LEAST_VERSION = (3, 6)
 LEAST_CAPABILITY = (8, 0)
@@ -61,3 +68,58 @@ def _toolchain_problem() -> str | None:
     if not Path(sysconfig.get_path("include"), "Python.h").is_file():
         return "Triton needs Python.h for its launcher; install Python's headers (python3-dev)"
     return None
+
+
+class Runner(FusedRunner):
+    def __init__(self, plan: Plan, step: Step) -> None:
+        from . import triton_launch  # imports Triton
+
+        super().__init__(plan, step)
+        self._kernels = triton_launch
+        self._layout = Layout(self.table, len(step.groups), triton_launch.SIZES.page_words)
+        self._upload = triton_launch.upload().launcher(plan.device, 1)
+        self._launchers: dict[Sweep, list[Callable[..., None]]] = {}
+        self._kept: Workspace | None = None
+        self._compile(step)
+
+    def sweep(self, sweep: Sweep, step: Step, signals: Tensor) -> None:
+        device, layout = self.plan.device, self._layout
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            if sweep not in (Sweep.APPLY, Sweep.UPDATE):  # the first of its step
+                self._compile(step)
+                self._workspace = self._choose_workspace()
+                self._workspace.hold(layout.words(step), self._upload)
+            workspace = self._workspace
+            buffers = workspace.table, self.plan.ledger.values, signals, workspace.chunk_sums
+            shape = layout.columns_at, layout.height
+            for span, launch in zip(layout.spans, self._launchers[sweep], strict=True):
+                launch(*buffers, *shape, span.begin, span.end, stream=workspace.stream)
+
+    def _compile(self, step: Step) -> None:
+        """Load all of the step's kernels before any runs, so that a failure leaves no half step."""
+        adam, device = step.rule is Rule.ADAM, self.plan.device
+        for sweep in sweeps_of(step):
+            if sweep is not None and sweep not in self._launchers:
+                self._launchers[sweep] = [
+                    self._kernels.sweep(sweep, adam, span.format).launcher(device, span.programs)
+                    for span in self._layout.spans
+                ]
+
+    def _choose_workspace(self) -> Workspace:
+        device = self.plan.device
+        stream, capturing = _current_stream(device)
+        if capturing:
+            # It comes from the graph's own pool and each replay fills it, so it depends neither
+            # on this runner's life nor on the eager steps in between.
+            return Workspace(self._layout, device, stream)
+        # The allocator guards freed memory only on the stream that it was allocated on.
+        if self._kept is None or self._kept.stream != stream:
+            self._kept = Workspace(self._layout, device, stream)
+        return self._kept
+
+
+def _current_stream(device: torch.device) -> tuple[int, bool]:
+    """Its handle, and whether a CUDA graph is capturing it."""
+    if device.type == "cpu":
+        return 0, False
+    return torch.cuda.current_stream(device).cuda_stream, torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,15 @@
+"""The decorator of functions that kernels call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """`triton.jit`, less the interpreter's patching of the whole language at every call.
+
+    The kernel's launch has patched it already, and doing so again is most of the interpreter's time.
+    """
+    jitted = triton.jit(function)
+    return jitted if isinstance(jitted, triton.JITFunction) else jitted.rewrite()

@@ -1,0 +1,88 @@
+"""The end of a launch. One program runs it, once no other reads the ledger any more."""
+
+import triton.language as tl
+
+from .helper import helper
+from .records import (
+    ACCUMULATE,
+    APPLY,
+    MEASURE,
+    UPDATE,
+    Totals,
+    load_group,
+    load_row,
+    load_signals,
+    load_step,
+    load_tensor,
+    load_totals,
+    store_row,
+    store_totals,
+)
+from .scalars import advance, committed_row, committed_totals, judge
+
+ROWS_AT_ONCE = tl.constexpr(128)  # one a thread
+
+
+@helper
+def add_chunk_sums(
+    totals: Totals, chunk_sums: tl.tensor, first_launch: tl.tensor, TILE: tl.constexpr
+) -> Totals:
+    count = tl.num_programs(0).to(tl.int64)
+    momentum = tl.full((TILE,), 0, tl.float64)
+    gradient = momentum
+    start = tl.full((), 0, tl.int64)
+    while start < count:
+        chunks = start + tl.arange(0, TILE)
+        inside = chunks < count
+        # Volatile, because other programs wrote these and this one's L1 cache may not know.
+        momentum += tl.load(chunk_sums + chunks, mask=inside, other=0, volatile=True)
+        gradient += tl.load(chunk_sums + count + chunks, mask=inside, other=0, volatile=True)
+        start += TILE
+    return Totals(
+        tl.where(first_launch, 0, totals.momentum_sum) + tl.sum(momentum),
+        tl.where(first_launch, 0, totals.gradient_sum) + tl.sum(gradient),
+        totals.past_squared_norms,
+        totals.last_squared_norm,
+        totals.skips,
+        totals.momentum_norm,
+        totals.clip_factor,
+    )
+
+
+@helper
+def settle(
+    table: tl.tensor,
+    ledger: tl.tensor,
+    signals_at: tl.tensor,
+    chunk_sums: tl.tensor,
+    columns: tl.tensor,
+    height: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    SWEEP: tl.constexpr,
+    ADAM: tl.constexpr,
+    REAL: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    # Loaded anew: holding these through the sweep would cost every program registers.
+    step, signals, totals = load_step(table), load_signals(signals_at), load_totals(ledger)
+    verdict = judge(step, signals, totals, SWEEP)
+    if SWEEP != APPLY and SWEEP != UPDATE:
+        totals = add_chunk_sums(totals, chunk_sums, begin == 0, TILE)
+
+    if SWEEP != ACCUMULATE and SWEEP != MEASURE:
+        start = tl.where(verdict.skip, end, begin)
+        while start < end:
+            positions = start + tl.arange(0, ROWS_AT_ONCE)
+            tensors = load_tensor(columns, height, tl.minimum(positions, end - 1))
+            rows = load_row(ledger, tensors.row)
+            new = advance(step, totals, verdict, load_group(table, tensors.group), rows, ADAM, REAL)
+            tl.debug_barrier()  # every thread has read the rows
+            committed = committed_row(rows, new, tensors.active != 0)
+            store_row(ledger, tensors.row, committed, positions < end)
+            start += ROWS_AT_ONCE
+        if end == height:
+            totals = committed_totals(step, signals, totals, verdict)
+
+    tl.debug_barrier()  # every thread has read the totals, which one of them writes
+    store_totals(ledger, totals)

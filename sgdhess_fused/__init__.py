@@ -8,6 +8,7 @@ from .optim.base import HessianOptimizer
 from .optim.normalized import NormalizedSGDHess
 from .optim.schedule import CubeRootSchedule
 from .optim.sgd import SGDHess
+from .zero3.model import shard
 
 __all__ = [
     "AdamHess",
@@ -16,6 +17,7 @@ __all__ = [
     "HessianOptimizer",
     "NormalizedSGDHess",
     "SGDHess",
+    "shard",
     "theory",
     "twice_differentiable",
 ]

@@ -1,4 +1,4 @@
-"""DTensor parameters as the fused pass sees them: local shards, and sums across ranks."""
+"""DTensor parameters as the rest of the package sees them: local shards, and sums across ranks."""
 
 import math
 import sys
@@ -13,9 +13,11 @@ PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 
 def is_sharded(tensor: object) -> bool:
+    if type(tensor) in PLAIN_TYPES:
+        return False
     # Importing DTensor takes a second, and there can be none before someone has.
     module = sys.modules.get("torch.distributed.tensor")
-    return type(tensor) not in PLAIN_TYPES and bool(module) and isinstance(tensor, module.DTensor)  # type: ignore[union-attr]
+    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
@@ -32,33 +34,59 @@ def local_operand(operand: Any, param: Any) -> Tensor:
     return local(operand)
 
 
-class Ranks:
-    """The ranks that hold a set of parameters between them: those of the largest mesh."""
+def shard_count(tensor: Any) -> int:
+    """Into how many different parts `tensor` is cut, empty ones included."""
+    if not is_sharded(tensor):
+        return 1
+    axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, how in axes if not how.is_replicate())
 
-    def __init__(self, params: Iterable[Any]) -> None:
-        meshes = list({p.device_mesh: None for p in params if is_sharded(p)})
+
+class Ranks:
+    """The ranks that hold a set of tensors between them: those of the largest mesh.
+
+    A plain tensor beside DTensors is taken to be the same on all of them.
+    """
+
+    def __init__(self, tensors: Iterable[Any] = (), meshes: Iterable[Any] = ()) -> None:
+        meshes = list(dict.fromkeys([*meshes, *(t.device_mesh for t in tensors if is_sharded(t))]))
         self.size = 1
         self._groups: list[Any] = []
         if not meshes:
             return
         largest = max(meshes, key=lambda mesh: mesh.size())
         members = set(largest.mesh.flatten().tolist())
-        if any(not members.issuperset(mesh.mesh.flatten().tolist()) for mesh in meshes):
+        if any(
+            mesh.get_coordinate() is None or not members.issuperset(mesh.mesh.flatten().tolist())
+            for mesh in meshes
+        ):
             raise ValueError(
-                "The parameters lie on device meshes of which none spans the others, so a global "
-                "norm has no meaning. Give each mesh's parameters an optimizer of their own."
+                "The parameters lie on device meshes that leave out this rank, or of which none "
+                "spans the others. Put them on one mesh, or give each mesh's parameters an "
+                "optimizer of their own, on that mesh's ranks."
             )
         self.size = largest.size()
-        spans_world = largest.ndim > 1 and self.size == dist.get_world_size()
-        self._groups = [dist.group.WORLD] if spans_world else largest.get_all_groups()
+        if largest.ndim > 1 and self.size == dist.get_world_size():
+            self._groups = [dist.group.WORLD]
+        else:
+            self._groups = [group for group in largest.get_all_groups() if group.size() > 1]
 
     def replicas(self, param: Any) -> int:
         """How many of these ranks hold the same part of `param` as this one."""
-        if not is_sharded(param):
-            return self.size
-        axes = zip(param.device_mesh.shape, param.placements, strict=True)
-        return self.size // math.prod(size for size, how in axes if not how.is_replicate())
+        return self.size // shard_count(param)
 
     def sum_(self, values: Tensor) -> None:
         for group in self._groups:
             dist.all_reduce(values, group=group)
+
+    def max_(self, values: Tensor) -> None:
+        for group in self._groups:
+            dist.all_reduce(values, dist.ReduceOp.MAX, group=group)
+
+    def disagree_on(self, values: Tensor) -> bool:
+        """Whether the ranks' `values` differ. This waits for the device."""
+        if not self._groups:
+            return False
+        bounds = torch.stack([values, -values])
+        self.max_(bounds)
+        return bool((bounds[0] > -bounds[1]).any())

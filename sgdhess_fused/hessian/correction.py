@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ledger import scalar_dtype
-from ..sharding import is_sharded
+from ..sharding import Ranks, is_sharded, local_operand, shard_count
 from ..torch_private import autograd as private
 from ..torch_private.nodes import receives_float16
 from ..torch_private.optim import norm_of_each
@@ -21,6 +21,7 @@ class Term(Protocol):
     """The optimizer's side of one call of `correct`."""
 
     owner: object
+    weight: float
     wants_product: bool
     wants_squared_norm: bool
 
@@ -85,14 +86,28 @@ def _survey(loss: Tensor, params: Sequence[Tensor], term: Term) -> Survey:
     return Survey(used, len(leaves) > len(used), has_float16)
 
 
-def _squared_norm(grads: Tensors, like: Tensor) -> Tensor:
-    present = [g.detach() for g in grads if g is not None]
+def _squared_norm(grads: Tensors, params: Sequence[Tensor], like: Tensor) -> Tensor:
+    """‖g‖², or for sharded parameters a number whose mean over the ranks is ‖g‖²."""
+    present = [(g.detach(), p) for g, p in zip(grads, params, strict=True) if g is not None]
     dtype = scalar_dtype(like.device)
-    norms: list[Any] = (
-        norm_of_each(present, 2, dtype) if present else [like.new_zeros((), dtype=dtype)]
-    )
-    norms = [(n.full_tensor() if is_sharded(n) else n).to(like.device) for n in norms]
-    return torch.stack(norms).square().sum()
+    if not present:
+        return torch.zeros((), dtype=dtype, device=like.device)
+    norms = norm_of_each([local_operand(g, p) for g, p in present], 2, dtype)
+    counts = [shard_count(p) for _, p in present]
+    norms = [n if k == 1 else n * k**0.5 for n, k in zip(norms, counts, strict=True)]
+    return torch.stack([norm.to(like.device) for norm in norms]).square().sum()
+
+
+def _refuse_unequal_factors(upstream: Tensor, params: Sequence[Tensor], term: Term) -> None:
+    """They multiply this rank's shard of d or of h, where they should multiply its own loss."""
+    if term.wants_product and (ranks := Ranks(params)).size > 1:
+        factor = _plain(upstream).double()
+        if ranks.disagree_on(torch.stack([factor, torch.full_like(factor, term.weight)])):
+            raise RuntimeError(
+                "With sharded parameters, every rank must give correct() the same weight and "
+                "multiply its result by the same factor. Put a factor that differs between ranks "
+                "inside the call: optimizer.correct(loss * factor).backward()."
+            )
 
 
 def _plain(scalar: Any) -> Tensor:
@@ -126,12 +141,13 @@ def corrected_loss(loss: Tensor, params: Sequence[Tensor], term: Term) -> Tensor
 
 def _folded(loss: Tensor, params: list[Tensor], term: Term, ratio: Tensor | float) -> Tensor:
     grads = differentiable_gradients(loss, params)
-    squared_norm = _squared_norm(grads, loss) if term.wants_squared_norm else None
+    squared_norm = _squared_norm(grads, params, loss) if term.wants_squared_norm else None
     curved = [
         i for i, g in enumerate(grads) if term.wants_product and g is not None and g.requires_grad
     ]
 
     def backward(upstream: Tensor, loss: Tensor) -> Tensors:
+        _refuse_unequal_factors(upstream, params, term)
         term.record(squared_norm)
         factor = _plain(upstream).to(scalar_dtype(upstream.device))
         return term.directions([params[i] for i in curved], factor * _on(ratio, factor))
@@ -144,12 +160,13 @@ def _outright(loss: Tensor, survey: Survey, term: Term) -> Tensor:
 
     # All of it waits for the backward pass, because only then is the loss scale known.
     def backward(upstream: Tensor, loss: Tensor) -> Tensors:
+        _refuse_unequal_factors(upstream, params, term)
         seed = torch.where(upstream == 0, 1, upstream)
         with torch.enable_grad():
             grads = differentiable_gradients(loss, params, seed)
         squared_norm = None
         if term.wants_squared_norm:
-            squared_norm = _squared_norm(grads, loss)
+            squared_norm = _squared_norm(grads, params, loss)
             squared_norm = squared_norm / _plain(seed).to(squared_norm).square()
 
         hvps: Tensors = [None] * len(params)

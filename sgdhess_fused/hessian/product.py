@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..sharding import is_sharded
+from ..sharding import Ranks, local
 from ..torch_private.nodes import receives_float16
 from .graph import autocast_disabled, check_gradient_graph
 from .walk import nodes_behind
@@ -43,9 +43,13 @@ def product(
 
 
 def largest_magnitude(tensors: Tensors) -> Tensor:
-    present = [t.detach() for t in tensors if t is not None and t.numel()]
-    peak = torch.nn.utils.get_total_norm(present, torch.inf)
-    return peak.full_tensor() if is_sharded(peak) else peak  # type: ignore[attr-defined]
+    present = [t.detach() for t in tensors if t is not None]
+    peak = torch.nn.utils.get_total_norm([t for t in map(local, present) if t.numel()], torch.inf)
+    if (ranks := Ranks(present)).size > 1:
+        # A maximum across ranks may pass over NaN, and a rank may hold only empty shards.
+        peak = peak.to(present[0].device, torch.float32).nan_to_num(torch.inf, torch.inf)
+        ranks.max_(peak)
+    return peak
 
 
 def float16_scale(directions: Tensors) -> Tensor:

@@ -45,6 +45,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def _start(self, skips: int) -> None:
+        parallel.check_new_optimizer()
         self._engine = Engine(SCHEMAS[self.rule], skips)
         self._corrections = Corrections()
 
@@ -167,6 +168,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
 
     def _step(self, hvps: Iterable[Tensor | None] | None) -> None:
         first, params = self.param_groups[0], self._params()
+        parallel.check_step(params)
         grads = [param.grad for param in params]
         step = Step(
             self.rule,

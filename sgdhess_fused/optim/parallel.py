@@ -1,70 +1,163 @@
-"""Finds the data-parallel wrapper around an optimizer's parameters, which nothing tells it of."""
+"""What each of torch's data-parallel wrappers allows. Nothing tells an optimizer it is in one."""
 
 import gc
+import inspect
+import sys
+import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+
+from ..sharding import Ranks, is_sharded
+from ..torch_private import distributed as private
+
+_SHARD_INSTEAD = (
+    "For the exact term, use sgdhess_fused.shard(model) and optimizer.correct(loss).backward(). "
+    "For a first-order stand-in, use fully_shard (FSDP2), lookahead=True and a plain backward()."
+)
 
 
 class _Wrappers:
-    """Every live DistributedDataParallel: one search for those that exist, then a hook for new ones."""
+    """Every live DistributedDataParallel, those inside the composable `replicate` too."""
 
     def __init__(self) -> None:
-        self.found: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.found.update(
-            o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)
-        )
-        torch.nn.modules.module.register_module_module_registration_hook(self._notice)
+        self._live: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        # The hook misses wrappers that are older than it, copied or unpickled. A search of the
+        # heap finds those, but is too slow to repeat more than once for each optimizer.
+        self.needs_search = True
+        register_module_module_registration_hook(self._notice)
 
     def _notice(self, parent: torch.nn.Module, name: str, child: object) -> None:
         if isinstance(parent, DistributedDataParallel):
-            self.found.add(parent)
+            self._live.add(parent)
+
+    def around(self, params: Sequence[Tensor]) -> list[DistributedDataParallel]:
+        if self.needs_search:
+            self._live.update(
+                o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)
+            )
+            self.needs_search = False
+        ours = set(map(id, params))
+        return [
+            wrapper
+            for wrapper in self._live
+            if hasattr(wrapper, "reducer") and not ours.isdisjoint(map(id, wrapper.parameters()))
+        ]
 
 
-_wrappers: _Wrappers | None = None
+_wrappers = _Wrappers()
 
 
-def is_distributed() -> bool:
+def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def data_parallel_wrapper(params: Sequence[Tensor]) -> DistributedDataParallel | None:
-    global _wrappers
-    if not is_distributed():
-        return None
-    _wrappers = _wrappers or _Wrappers()
-    ours = set(map(id, params))
-    return next((w for w in _wrappers.found if any(id(p) in ours for p in w.parameters())), None)
+def check_new_optimizer() -> None:
+    _wrappers.needs_search = True
+    _refuse_zero_redundancy()
+
+
+def check_step(params: Sequence[Tensor]) -> None:
+    if _is_distributed():
+        _refuse_zero_redundancy()
+        _refuse_hidden_shards(params)
+
+
+def check_term_from_backward(params: Sequence[Tensor]) -> None:
+    """Refuse FSDP2, whose gradients reach the parameters behind autograd's back."""
+    sharded = {id(param) for param in params if is_sharded(param)}
+    if sharded and not sharded.isdisjoint(map(id, private.fsdp2_parameters())):
+        raise RuntimeError(
+            "Under fully_shard (FSDP2), autograd cannot reach the sharded parameters, so neither "
+            f"correct() nor create_graph=True can supply the Hessian term. {_SHARD_INSTEAD}"
+        )
 
 
 def check_drop_in(params: Sequence[Tensor]) -> None:
-    if data_parallel_wrapper(params) is not None:
+    if _is_distributed() and _wrappers.around(params):
         raise RuntimeError(
-            "backward(create_graph=True) cannot supply the Hessian term under "
-            "DistributedDataParallel, which averages g but not H·d. "
-            "Use optimizer.correct(loss).backward()."
+            "Under DistributedDataParallel, backward() cannot supply the Hessian term, even with "
+            "create_graph=True: g is averaged over the ranks but H·d would not be. Use "
+            "optimizer.correct(loss).backward(), or lookahead=True with a plain backward()."
         )
 
 
 def check_correct(params: Sequence[Tensor]) -> None:
-    wrapper = data_parallel_wrapper(params)
-    if wrapper is not None and wrapper.static_graph:
-        raise RuntimeError(
-            "correct() cannot run under DistributedDataParallel(static_graph=True), which counts "
-            "on one backward pass over the same graph each step. Pass static_graph=False."
-        )
+    if not _is_distributed():
+        return
+    _refuse_hidden_shards(params)
+    check_term_from_backward(params)
+    for wrapper in _wrappers.around(params):
+        if wrapper.static_graph:
+            raise RuntimeError(
+                "correct() cannot run under DistributedDataParallel(static_graph=True), which "
+                "counts on one backward pass over the same graph each step. Pass "
+                "static_graph=False, or use lookahead=True with a plain backward()."
+            )
+        if private.delays_all_reduce(wrapper):
+            raise RuntimeError(
+                "correct() would start DistributedDataParallel's delayed all-reduce before the "
+                "gradients are complete. Leave delay_all_reduce_named_params out."
+            )
 
 
 def mean_over_ranks(total: Tensor, count: int, params: Sequence[Tensor]) -> Tensor:
     """The mean of `count` values, summing to `total`, and of the other ranks' likewise."""
-    if not is_distributed():
+    if not _is_distributed():
         return total / count
-    wrapper = data_parallel_wrapper(params)
-    both = torch.stack([total, torch.full_like(total, count)])
-    dist.all_reduce(both, group=None if wrapper is None else wrapper.process_group)
-    return both[0] / both[1]
+    sums = torch.stack([total, torch.full_like(total, count)])
+    groups = {
+        tuple(dist.get_process_group_ranks(wrapper.process_group)): wrapper.process_group
+        for wrapper in _wrappers.around(params)
+    }
+    if len(groups) > 1:
+        raise RuntimeError(
+            "The parameters are replicated over different groups of ranks, so G² has no one mean. "
+            "Give each DistributedDataParallel its own AdaptiveSGDHess."
+        )
+    for group in groups.values():
+        dist.all_reduce(sums, group=group)
+    if any(map(is_sharded, params)):
+        Ranks(params).sum_(sums)
+    elif not groups and dist.get_world_size() > 1:
+        # The other ranks may be training something else, and would never answer.
+        warnings.warn(
+            "AdaptiveSGDHess found neither DistributedDataParallel nor a device mesh, so its step "
+            "size follows this rank's gradients alone. Replicas that average their gradients by "
+            "hand will drift apart: wrap the model in DistributedDataParallel.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return sums[0] / sums[1]
+
+
+def _refuse_zero_redundancy() -> None:
+    """It keeps no mark on the optimizer that it builds and steps, but it is on the call stack."""
+    module = sys.modules.get(private.ZERO_REDUNDANCY_MODULE)
+    frame = inspect.currentframe() if module else None
+    while frame is not None:
+        if frame.f_globals is vars(module):
+            raise RuntimeError(
+                "ZeroRedundancyOptimizer shows each rank's optimizer only some of the parameters, "
+                f"but the Hessian term and the norms span them all. {_SHARD_INSTEAD}"
+            )
+        frame = frame.f_back
+
+
+def _refuse_hidden_shards(params: Sequence[Tensor]) -> None:
+    if any(map(private.is_fsdp1_parameter, params)):
+        raise RuntimeError(
+            "FullyShardedDataParallel (FSDP1) passes shards off as whole tensors, but the Hessian "
+            f"term and the norms span all ranks. {_SHARD_INSTEAD}"
+        )
+    if any(map(private.is_disguised_shard, params)):
+        raise RuntimeError(
+            "Data parallelism by DDP or replicate() around tensor parallelism passes shards off as "
+            "whole tensors, but the norms span all ranks. Use tensor parallelism alone, or put "
+            "fully_shard (FSDP2) around it and use lookahead=True."
+        )

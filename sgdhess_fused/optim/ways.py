@@ -38,11 +38,14 @@ def supply(
     if corrected:
         _take_corrected(step, signals, params, corrections)
     elif not (given or step.lookahead) and any(g.correction and g.keep for g in step.groups):
+        if not step.may_be_blank:
+            parallel.check_term_from_backward(params)
         if has_graph:
             _take_drop_in(step, signals, params, state)
         elif any_moved(
             state, [p for p, g in zip(params, step.grads, strict=True) if g is not None]
         ):
+            parallel.check_drop_in(params)  # DDP's buckets may have dropped the graph
             raise RuntimeError(NO_HESSIAN_TERM)
     # GradScaler has looked at .grad alone.
     if Signal.FOUND_INF in signals and any(h is not None for h in step.hvps):

@@ -1,0 +1,1 @@
+"""`shard`: parameters, gradients and optimizer state cut across ranks, with the exact term."""

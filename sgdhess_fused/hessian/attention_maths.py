@@ -17,11 +17,11 @@ from torch import Tensor
 from sgdhess_fused.torch_private.autograd import softmax_tangent
 
 # Scores in a tile. A CPU wants them in its cache; an accelerator wants few, large launches.
-CPU_TILE_SCORES = 2**19
+CPU_TILE_SCORES = 2**20
 ACCELERATOR_TILE_SCORES = 2**25
 MIN_TILE_ROWS = 32
 # Under a causal mask a tile skips the keys after its last query, so flat tiles skip the most.
-CAUSAL_ROW_TILES = 8
+CAUSAL_ROW_TILES = 16
 
 
 class Operands(NamedTuple):

@@ -47,13 +47,13 @@ class _Block(torch.autograd.Function):
         ctx.replay = replay
         ctx.save_for_backward(*sources)
         ctx.set_materialize_grads(False)
-        return tuple(output.detach() for output in outputs)
+        return *(output.detach() for output in outputs), _float16_sign(replay)
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor | None) -> Gradients:
-        sources = ctx.saved_tensors
+    def backward(ctx: Any, *incoming: Tensor | None) -> Gradients:
+        sources, output_grads = ctx.saved_tensors, incoming[:-1]
         if torch.is_grad_enabled():
-            grads = _BlockGradient.apply(ctx.replay, len(sources), *sources, *output_grads)
+            grads = _BlockGradient.apply(ctx.replay, len(sources), *sources, *output_grads)[:-1]
         else:
             inputs = _detached_inputs(ctx.replay, sources)
             with ctx.replay.again(inputs) as outputs:
@@ -79,7 +79,7 @@ class _BlockGradient(torch.autograd.Function):
             grads = _pull_back(
                 _differentiable(outputs), leaves, output_grads, differentiable_gradients
             )
-        return tuple(None if grad is None else grad.detach() for grad in grads)
+        return *(None if g is None else g.detach() for g in grads), _float16_sign(replay)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> Gradients:
@@ -96,8 +96,13 @@ class _BlockGradient(torch.autograd.Function):
             grads = _pull_back(
                 _differentiable(outputs), leaves, output_grads, differentiable_gradients
             )
-            products = _pull_back(grads, [*leaves, *output_grads], tangents, _plain_gradients)
+            products = _pull_back(grads, [*leaves, *output_grads], tangents[:-1], _plain_gradients)
         return None, None, *products
+
+
+def _float16_sign(replay: Replay) -> Tensor | None:
+    """An extra output that shows the block's fp16, for which d must be scaled, to a graph walk."""
+    return torch.empty(0, dtype=torch.float16) if replay.uses_float16 else None
 
 
 def _pull_back(

@@ -25,6 +25,7 @@ def differentiable_gradients(
     """
     outputs = [loss] if isinstance(loss, Tensor) else list(loss)
     params = list(params)
+    refusals.refuse_old_dtensor(params)
     for node in nodes_behind(outputs):
         refusals.refuse_before_backward(node)
         repairs.repair_forward_node(node)
@@ -44,6 +45,8 @@ def check_gradient_graph(grads: Iterable[Tensor | None]) -> None:
 
     The first backward is over, so of the repairs only that of `padding_idx` is still possible.
     """
+    grads = list(grads)
+    refusals.refuse_old_dtensor(grads)
     for node in nodes_behind(grads):
         refusals.refuse_after_backward(node)
         refusals.refuse_if_once_differentiable(node)

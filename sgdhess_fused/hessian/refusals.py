@@ -1,10 +1,14 @@
 """What has no exact Hessian term and cannot be given one, each with its remedy."""
 
+from collections.abc import Iterable
+
 import torch
+from torch import Tensor
 from torch.autograd.graph import Node
 
 from sgdhess_fused.hessian.attention import Gradients
 from sgdhess_fused.hessian.repairs import hook_once, is_hooked
+from sgdhess_fused.sharding import is_sharded
 from sgdhess_fused.torch_private import autograd as private
 
 _IN_CONTEXT = "Run the forward pass inside `with sgdhess_fused.twice_differentiable():`"
@@ -76,6 +80,15 @@ def refuse_after_backward(node: Node) -> None:
         raise RuntimeError(f"torch lacks a second derivative: {complaint}. {_REWRITE}")
 
 
+def refuse_old_dtensor(tensors: Iterable[Tensor | None]) -> None:
+    sharded = any(tensor is not None and is_sharded(tensor) for tensor in tensors)
+    if sharded and not private.dtensor_backward_is_differentiable():
+        raise RuntimeError(
+            f"In torch {torch.__version__}, DTensor's backward drops the graph that the Hessian "
+            "term needs. Upgrade to torch 2.13 or later, or use `lookahead=True`."
+        )
+
+
 def refuse_if_once_differentiable(node: Node) -> None:
     if private.is_python_function(node) and private.is_once_differentiable(node):
         raise RuntimeError(_marked_once_differentiable(node.name()))
@@ -91,11 +104,13 @@ def _check_custom_backward(grads: Gradients, incoming: Gradients) -> None:
     node = private.running_node()
     refuse_if_once_differentiable(node)
     given = [grad for grad in grads if grad is not None]
+    # A fresh leaf can need a gradient and still lead nowhere.
+    attached = any(g.grad_fn is not None or any(g is other for other in incoming) for g in given)
     # A gradient is linear in the incoming one, so only zeros can be independent of it.
     if (
         any(grad is not None and grad.requires_grad for grad in incoming)
-        and not any(grad.requires_grad for grad in given)
-        and any(grad.any() for grad in given)
+        and not attached
+        and any(grad.requires_grad or grad.any() for grad in given)
     ):
         raise RuntimeError(
             f"{node.name()} computes its gradients outside autograd, so the Hessian term would "

@@ -13,6 +13,7 @@ from torch.nn.attention import sdpa_kernel
 from sgdhess_fused.hessian import ambient, context
 from sgdhess_fused.hessian.walk import nodes_behind
 from sgdhess_fused.torch_private import autograd as private
+from sgdhess_fused.torch_private.nodes import receives_float16
 
 # A buffer's value is kept for the replay without asking whether the call changed it, since asking
 # waits for the device. Larger ones, such as masks and quantized weights, are worth the wait.
@@ -68,6 +69,7 @@ class Replay:
             if torch.amp.is_autocast_available(kind)
         ]
         versions = [private.version(tensor) for tensor in inputs]
+        first = private.next_sequence_number()
         aliases = [t.view_as(t) if t.requires_grad else t for t in inputs]
         with (
             ambient.before_each_module(self._remember, modules),
@@ -80,6 +82,8 @@ class Replay:
                 "Clone the argument inside the module, or turn off `inplace=True`."
             )
         self._forget_large_constant_buffers()
+        nodes = nodes_behind(outputs, lambda node: private.sequence_number(node) < first)
+        self.uses_float16 = any(map(receives_float16, nodes))
         self._signature = _signature(outputs)
         return skeleton, outputs
 

@@ -25,9 +25,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sgdhess_fused import SGDHess
 from sgdhess_fused.hessian import context
 from sgdhess_fused.hessian.checkpoint import checkpoint
 from sgdhess_fused.hessian.graph import differentiable_gradients
+from sgdhess_fused.torch_private.autograd import dtensor_backward_is_differentiable
 
 
 def direct(module, *args, **kwargs):
@@ -130,6 +132,29 @@ def test_autocast_is_replayed(way):
     limit = 0 if way is gradient else torch.finfo(torch.bfloat16).eps
     assert distance(result(checkpoint), want) <= limit
     assert distance(result(direct, enabled=False), want) > 0
+
+
+@pytest.mark.parametrize("create_graph", [False, True], ids=["correct", "drop-in"])
+def test_float16_inside_a_block_does_not_swallow_a_small_step(create_graph):
+    def result(half):
+        torch.manual_seed(0)
+        module, x = block(), torch.randn(5, 6)
+        run = torch.autocast("cpu", torch.float16, enabled=half)(lambda x: module(x).float())
+        # The drop-in way's h shows only in the momentum, so there it is magnified.
+        opt = SGDHess(module.parameters(), lr=1e-12, correction=1e12 if create_graph else 1)
+        opt.correct(curved(module(x))).backward()
+        opt.step()
+        opt.zero_grad()
+        output = checkpoint(run, x)
+        loss = (output - output.detach()).square().sum()  # curvature, but no gradient
+        if not create_graph:
+            opt.correct(loss).backward()
+            return module[0].weight.grad
+        loss.backward(create_graph=True)
+        opt.step()
+        return opt.state[module[0].weight]["momentum_buffer"]
+
+    assert distance(result(half=True), result(half=False)) < 1e-2
 
 
 def test_modes_are_replayed():
@@ -256,6 +281,7 @@ def test_data_parallel(one_rank, case):
     assert reductions == [0, 0]
 
 
+@pytest.mark.skipif(not dtensor_backward_is_differentiable(), reason="needs a later torch")
 def test_distributed_parameters_gathered_by_a_hook(one_rank):
     module, loss, params = problem("dropout", direct)
     want = torch.autograd.grad(

@@ -15,6 +15,8 @@ from hvp_oracles import (
 )
 from torch import nn
 from torch.autograd.function import once_differentiable
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
@@ -179,9 +181,48 @@ def test_once_differentiable_away_from_the_parameters_is_harmless():
     assert distance(repaired(loss, [x]), by_differences(loss, [x])) < 1e-8
 
 
-def test_an_opaque_backward():
-    with pytest.raises(RuntimeError, match=r"OpaqueSquareBackward.*outside autograd"):
-        repaired(*problem(lambda: OpaqueSquare.apply))
+class FreshLeafSquare(Square):
+    @staticmethod
+    def backward(ctx, grad):
+        return OpaqueSquare.backward(ctx, grad).requires_grad_()
+
+
+@pytest.mark.parametrize("function", [OpaqueSquare, FreshLeafSquare])
+def test_an_opaque_backward(function):
+    with pytest.raises(RuntimeError, match=f"{function.__name__}Backward.*outside autograd"):
+        repaired(*problem(lambda: function.apply))
+
+
+@every_way
+def test_module_backward_hooks_are_not_opaque(way):
+    def make():
+        layer = nn.Linear(6, 3)
+        layer.register_full_backward_hook(lambda *_: None)
+        return layer
+
+    loss, params = problem(make)
+    assert distance(way(loss, params), by_differences(loss, params)) < 1e-8
+
+
+def test_dtensor_is_refused_exactly_where_torch_drops_its_graph(one_rank):
+    (x,) = leaves((4,))
+    mesh = init_device_mesh("cpu", (1,))
+    weight = distribute_tensor(x.detach(), mesh, [Shard(0)]).requires_grad_()
+    loss = weight.full_tensor().sin().sum()
+    grads = torch.autograd.grad(loss, weight, create_graph=True)
+    (product,) = torch.autograd.grad(
+        grads, weight, torch.ones_like(weight), retain_graph=True, allow_unused=True
+    )
+    for check in (
+        lambda: check_gradient_graph(grads),
+        lambda: differentiable_gradients(loss, [weight]),
+    ):
+        if product is None:
+            with pytest.raises(RuntimeError, match=r"DTensor.*Upgrade"):
+                check()
+        else:
+            check()
+            torch.testing.assert_close(product.full_tensor(), -x.sin())
 
 
 def test_reentrant_checkpoint_even_when_it_hides_every_parameter():

@@ -22,7 +22,7 @@ REQUIRE = "SGDHESS_FUSED_REQUIRE_NATIVE"
 # No fused multiply-add, so that every instruction set and alignment gives the same bits.
 CXX_FLAGS = [
     *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"),
-    *("-ffp-contract=off", "-fno-math-errno", "-Wno-unknown-pragmas"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-Wno-unknown-pragmas"),
 ]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--threads=0"]
 DEFAULT_ARCHITECTURES = ["8.0", "9.0", "10.0", "12.0"]
@@ -146,7 +146,7 @@ def compile_extension(target: Path, folder: Path, cuda: Cuda | None) -> dict[str
         bindings.append("-DSGDHESS_WITH_CUDA")
     instruction_sets: dict[str, list[str]] = {"baseline": []}
     if platform.machine().lower() in ("x86_64", "amd64"):
-        instruction_sets["avx2"] = ["-mavx2", "-mf16c"]
+        instruction_sets["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     for name, flags in instruction_sets.items():
         define = f"-DSGDHESS_CHUNK_FUNCTION=sweep_chunk_{name}"
         jobs[name] = ([*compiler, *flags, define], "cpu/chunk.cpp")

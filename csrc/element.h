@@ -74,14 +74,14 @@ struct MomentumElement {
 
     if constexpr (mixes) {
       Value g = c.unscale * Io::widen(g_bits);
-      if constexpr (sweep != Sweep::update) g_squares.add(g);
+      if (sweep != Sweep::update && c.sums_g) g_squares.add(g);
       m = c.keep * m + c.take * g;
       if (corrects) m = m + c.hessian * Io::widen(h_bits);
       if (decays) {
         m = m + (c.pull * x.value() + c.drift * last_direction);
         g = g + c.decay * x.value();
       }
-      if constexpr (sweep != Sweep::update) m_squares.add(m);
+      if constexpr (!steps) m_squares.add(m);
       direction = c.ahead_g * g;
     }
 
@@ -128,10 +128,11 @@ struct AdamElement {
     const Value last_m = Io::widen(m_bits), last_v = Io::widen(v_bits);
     const Value m = c.keep * last_m + c.take * u;
     const Value v = c.keep_v * last_v + (c.take_v * u) * u;
-    if constexpr (sweep != Sweep::update) m_squares.add(m);
-    if constexpr (sweep == Sweep::measure) v_squares.add(v);
 
-    if constexpr (steps) {
+    if constexpr (!steps) {
+      m_squares.add(m);
+      v_squares.add(v);
+    } else {
       Value delta = c.stride * (m / (Io::sqrt(v) + c.eps));
       Value iterate = x.value();
       if (c.retreat != 0) {

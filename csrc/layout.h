@@ -38,7 +38,7 @@ SGDHESS_INLINE bool ends_step(Sweep sweep) {
 enum class Format : int64_t { f32, f64, bf16, f16, bf16_f32, f16_f32 };
 
 struct Sums {
-  double momentum;  // ‖m‖²
+  double momentum;  // ‖m‖²; a single sweep has no use for it
   double gradient;  // ‖g‖²; under Adam ‖v‖², which serves only to reveal an overflow
 };
 

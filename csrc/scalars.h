@@ -89,6 +89,7 @@ struct Coefficients {
   Real take_v;
   Real eps;
   Real last_eps;
+  bool sums_g;     // someone will read ‖g‖²
 };
 
 template <class Real>
@@ -118,6 +119,7 @@ SGDHESS_INLINE Coefficients<Real> resolve(const Step& step, const Group& group,
   c.take_v = Real(1 - group.beta2);
   c.eps = Real(next.step_eps);
   c.last_eps = Real(row.step_eps);
+  c.sums_g = step.sweep == Sweep::measure || (step.rule == Rule::adaptive && !step.folded);
   return c;
 }
 

@@ -42,3 +42,4 @@ class Ledger:
         self.totals = self.values[: len(Total)]
         self.sums = self.values[: Total.GRADIENT_SUM + 1]
         self.rows = self.values[len(Total) :].view(rows, len(Column))
+        self.totals[Total.CLIP_FACTOR].fill_(1)

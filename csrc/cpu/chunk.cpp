@@ -12,15 +12,37 @@ template <class Element, class T>
 __attribute__((noinline)) Sums sweep_range(const Buffers buffers,
                                            const Coefficients<typename T::Real> c, int64_t begin,
                                            int64_t end) {
-  using Whole = CpuIo<typename T::Real, true>;
-  using Tail = CpuIo<typename T::Real, false>;
+  using Real = typename T::Real;
+  constexpr int64_t kLanes = CpuIo<Real, true>::kLanes;
   CpuSquares momentum, gradient;
   int64_t offset = begin;
-  for (; offset + Whole::kLanes <= end; offset += Whole::kLanes) {
-    Element::template run<T>(Whole{offset, Whole::kLanes}, buffers, c, momentum, gradient);
+  // Two vectors of Real are one cache line, and one prefetch.
+  const auto sweep_lines = [&](const Buffers& b, const Coefficients<Real>& c)
+                               __attribute__((always_inline)) {
+    for (; offset + 2 * kLanes <= end; offset += 2 * kLanes) {
+      Element::template run<T>(CpuIo<Real, true, true>{offset, kLanes}, b, c, momentum, gradient);
+      Element::template run<T>(CpuIo<Real, true>{offset + kLanes, kLanes}, b, c, momentum, gradient);
+    }
+  };
+
+  // Assigning what is already so gives the usual settings loops of their own, with few branches.
+  if (!buffers.second && c.retreat == 0) {
+    Buffers usual_buffers = buffers;
+    Coefficients<Real> usual = c;
+    usual_buffers.second = nullptr;
+    usual.retreat = 0;
+    if (c.decay == 0) {
+      usual.decay = 0;
+      sweep_lines(usual_buffers, usual);
+    } else {
+      sweep_lines(usual_buffers, usual);
+    }
+  } else {
+    sweep_lines(buffers, c);
   }
-  if (offset < end) {
-    Element::template run<T>(Tail{offset, end - offset}, buffers, c, momentum, gradient);
+  for (; offset < end; offset += kLanes) {
+    const CpuIo<Real, false> io{offset, end - offset < kLanes ? end - offset : kLanes};
+    Element::template run<T>(io, buffers, c, momentum, gradient);
   }
   return {momentum.total(), gradient.total()};
 }

@@ -17,7 +17,8 @@ struct Chunk {
 
 bool has_avx2() {
 #if defined(SGDHESS_WITH_AVX2)
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __builtin_cpu_supports("f16c");
 #else
   return false;
 #endif

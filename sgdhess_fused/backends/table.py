@@ -3,6 +3,7 @@
 import struct
 from array import array
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,8 +84,11 @@ class Table:
         self.records = array("q")
         self.groups = b""
         self._typed = typed
-        self._sources: list[int] = []  # into the operands; -1 where there is nothing to read
-        self._misfits: dict[Field, list[int]] = {Field.WEIGHT: [], Field.GRAD: [], Field.HVP: []}
+        fields = Field.WEIGHT, Field.GRAD, Field.HVP
+        # From the position of each record that has this operand, to its `Slot.index`.
+        self._sources: dict[Field, dict[int, int]] = {field: {} for field in fields}
+        self._misfits: dict[Field, set[int]] = {field: set() for field in fields}
+        self._addresses: dict[Field, list[int]] = {}
         self._temporaries: list[Tensor] = []
         self._staged_weights: list[tuple[Tensor, Tensor]] = []
 
@@ -96,15 +100,16 @@ class Table:
             self.records.extend(map(_address, buffers))
             self.records.extend((numel, slot.row, slot.group, FORMATS[weight.dtype, dtype]))
             self.records.extend((grad is not None, slot.replicas))
-            self._sources.append(slot.index if numel else -1)
             operands = {
                 Field.WEIGHT: (weight, weight.dtype),
                 Field.GRAD: (grad, dtype),
                 Field.HVP: (hvp, dtype),
             }
             for field, (tensor, wanted) in operands.items():
-                if numel and tensor is not None and not _fits(tensor, momentum, wanted):
-                    self._misfits[field].append(position)
+                if numel and tensor is not None:
+                    self._sources[field][position] = slot.index
+                    if not _fits(tensor, momentum, wanted):
+                        self._misfits[field].add(position)
 
     def bind(self, step: Step) -> None:
         """Point `records` and `groups` at this step's operands, until `release`."""
@@ -124,18 +129,20 @@ class Table:
         self._temporaries, self._staged_weights = [], []
 
     def _bind_operands(self, field: Field, operands: Operands) -> None:
-        padded = [*operands, None]
-        tensors = [padded[source] for source in self._sources]
-        # A tensor with no memory, such as autograd's efficient zero, has the address 0.
-        addresses = [0 if t is None else t.data_ptr() or -1 for t in tensors]
+        sources = self._sources[field]
+        tensors: list[Any] = [operands[index] for index in sources.values()]
+        addresses = list(map(Tensor.data_ptr, tensors))
         misfits = self._misfits[field]
-        if -1 in addresses:
-            misfits = [*misfits, *(i for i, address in enumerate(addresses) if address == -1)]
-        for position in misfits:
-            copy = _staged(tensors[position], *self._typed[position])  # type: ignore[arg-type]
-            self._temporaries.append(copy)
-            addresses[position] = copy.data_ptr()
-        self.records[field::WIDTH] = array("q", addresses)
+        # A tensor with no memory, such as autograd's efficient zero, has the address 0.
+        if misfits or not all(addresses):
+            for i, position in enumerate(sources):
+                if position in misfits or not addresses[i]:
+                    self._temporaries.append(_staged(tensors[i], *self._typed[position]))
+                    addresses[i] = self._temporaries[-1].data_ptr()
+        if addresses != self._addresses.get(field):
+            self._addresses[field] = addresses
+            for position, address in zip(sources, addresses, strict=True):
+                self.records[position * WIDTH + field] = address
 
     def _group_record(self, group: Group) -> bytes:
         lr = group.lr

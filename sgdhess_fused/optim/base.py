@@ -183,7 +183,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         signals = {signal: value for signal, value in named if value is not None}
         self._allow_blank_step(step, signals)
 
-        has_graph = any(grad is not None and grad.requires_grad for grad in grads)
+        has_graph = True in [grad.requires_grad for grad in grads if grad is not None]
         if has_graph:
             checks.check_operands(params, grads, step.hvps, checks.namer(self.param_groups))
         given = hvps is not None

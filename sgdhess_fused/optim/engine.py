@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..ledger import Column, Total, scalar_dtype
+from ..ledger import Column, Ledger, Total, scalar_dtype
 from ..plan import Operands, Runner, Signal, Step
 from ..sharding import PLAIN_TYPES, local, local_operand
 from ..torch_private.optim import Likeness
@@ -26,7 +26,7 @@ class Engine:
         self._operands: tuple[Likeness, Likeness] | None = None  # those the runners were built for
         self._written: list[Tensor] = []
         self._quiet_signals: list[Tensor] = []
-        self._sums_were_global = True
+        self._took_norm = False
         self._statistics = torch.tensor([skips, 0.0, 1.0], dtype=torch.float64) if skips else None
 
     @property
@@ -57,7 +57,7 @@ class Engine:
             _join_sums(store, signals)
         for run in runs:
             next(run, None)
-        self._sums_were_global = step.needs_sums or not step.spread
+        self._took_norm = step.needs_sums
         # Kernels write behind autograd's back; a graph that saved the old weights must notice.
         torch.autograd.graph.increment_version(self._written)
 
@@ -99,24 +99,29 @@ class Engine:
         return store
 
     def stats(self, group_count: int, device: torch.device) -> dict[str, Tensor]:
-        statistics = torch.zeros(len(Total), dtype=scalar_dtype(device), device=device)
+        totals = Ledger(0, device).totals
         if self._statistics is not None:
-            statistics[STATISTICS] = self._statistics
-        rows: dict[int, Tensor] = {}
-        for plan in self._store.plans if self._store else ():
-            for slot in plan.slots:
-                if slot.group not in rows:
-                    rows[slot.group] = plan.ledger.rows[slot.row].clone()
+            totals[STATISTICS] = self._statistics
+        plans = self._store.plans if self._store else []
+        rows = {slot.group: (plan, slot.row) for plan in plans for slot in plan.slots}
 
-        norm, clip = statistics[Total.MOMENTUM_NORM], statistics[Total.CLIP_FACTOR]
-        # Summing it across ranks just for the log would cost every step an all-reduce.
-        stats = {"momentum_norm": norm} if self._sums_were_global else {}
-        stats["clip_factor"] = torch.where(norm == 0, 1, clip)
+        stats = {"momentum_norm": totals[Total.MOMENTUM_NORM]}
+        if self._store and not self._took_norm:
+            # Only those who ask should pay for a sum that the step did not need.
+            stepped = set(map(id, self._written))
+            momenta = [s.momentum for plan in plans for s in plan.slots if id(s.param) in stepped]
+            stats["momentum_norm"] = torch.nn.utils.get_total_norm(momenta).to(totals)
+            if self._store.ranks.size > 1:  # an all-reduce here would hang if one rank logs
+                del stats["momentum_norm"]
+        stats["clip_factor"] = totals[Total.CLIP_FACTOR]
         for number in range(group_count):
-            row = rows.get(number, statistics.new_zeros(len(Column)))
+            row = totals.new_zeros(len(Column))
+            if number in rows:
+                plan, index = rows[number]
+                row.copy_(plan.ledger.rows[index])
             suffix = f"_{number}" if number else ""
             stats[f"eta{suffix}"], stats[f"alpha{suffix}"] = row[Column.ETA], row[Column.ALPHA]
-        return stats | {"skips": statistics[Total.SKIPS]}
+        return stats | {"skips": totals[Total.SKIPS]}
 
 
 def _local_operands(operands: Operands, params: Sequence[Tensor]) -> Operands:

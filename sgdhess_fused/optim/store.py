@@ -5,7 +5,8 @@ compares all that the plans rest on, and any difference builds a new store.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from itertools import chain
+from itertools import starmap
+from operator import getitem
 from typing import Any
 
 import torch
@@ -80,9 +81,9 @@ class Store:
             self.plans.append(Plan(device, ledger, slots))
         self._entries = list(state.values())  # so that their ids stay theirs
         self._outline = _outline(groups, params, state)
-        weights, buffers, scalars = self._tensors()
-        self._likenesses = Likeness(weights), Likeness(buffers)
-        self._addresses = list(map(Tensor.data_ptr, chain(weights, buffers, scalars)))
+        arrays, scalars = self._tensors()
+        self._likeness = Likeness(arrays)
+        self._addresses = list(map(Tensor.data_ptr, arrays + scalars))
 
     def is_current(
         self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]
@@ -90,22 +91,17 @@ class Store:
         if _outline(groups, params, state) != self._outline:
             return False
         try:
-            weights, buffers, scalars = self._tensors()
-            addresses = list(map(Tensor.data_ptr, chain(weights, buffers, scalars)))
+            arrays, scalars = self._tensors()
+            addresses = list(map(Tensor.data_ptr, arrays + scalars))
         except (KeyError, TypeError):  # a key is gone, or no longer holds a tensor
             return False
-        like_weights, like_buffers = self._likenesses
-        return (
-            addresses == self._addresses
-            and like_weights.matches(weights)
-            and like_buffers.matches(buffers)
-        )
+        return addresses == self._addresses and self._likeness.matches(arrays)
 
-    def _tensors(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        weights, buffers = self._members, [entry[key] for entry, key in self._buffers]
+    def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        arrays = self._members + list(starmap(getitem, self._buffers))
         if self._sharded:
-            weights, buffers = list(map(local, weights)), list(map(local, buffers))
-        return weights, buffers, [entry[key] for entry, key in self._scalars]
+            arrays = list(map(local, arrays))
+        return arrays, list(starmap(getitem, self._scalars))
 
     def _check(
         self,

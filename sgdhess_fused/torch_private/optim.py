@@ -37,11 +37,14 @@ class Likeness:
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
         self._absent = [t is None for t in tensors]
         present = [t for t in tensors if t is not None]
+        self._is_full = len(present) == len(tensors)
         self._guards = torch._C._dynamo.guards.TensorGuards(
             *present, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
 
     def matches(self, tensors: Sequence[Any]) -> bool:
+        if self._is_full:
+            return len(tensors) == len(self._absent) and self._guards.check(*tensors)
         if [t is None for t in tensors] != self._absent:
             return False
         return self._guards.check(*[t for t in tensors if t is not None])

@@ -122,7 +122,7 @@ SGDHESS_INLINE constexpr int resident_blocks() {
 // One kernel for each element type: a single one would give them all the registers of Adam's.
 template <class Element, class T>
 __global__ void __launch_bounds__(kThreads, resident_blocks<Element, T>())
-    sweep_kernel(const __grid_constant__ Launch launch) {
+    sweep_kernel(const Launch __grid_constant__ launch) {
   using Real = typename T::Real;
   __shared__ Verdict verdict;
   __shared__ Coefficients<Real> coefficients;

@@ -4,8 +4,8 @@ import triton.language as tl
 
 from .element import adam_element, momentum_element
 from .helper import helper
-from .lanes import Tile
-from .records import Tensor
+from .lanes import Squares, Tile
+from .records import ADAM, Tensor
 from .scalars import Coefficients
 
 CHUNK = tl.constexpr(16384)
@@ -13,50 +13,52 @@ CHUNK = tl.constexpr(16384)
 
 @helper
 def pointers(
-    address: tl.tensor, offsets: tl.tensor, STORED: tl.constexpr, WHOLE: tl.constexpr
+    address: tl.tensor, start: tl.tensor, lanes: tl.tensor, TYPE: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tensor:
-    base = address.to(tl.pointer_type(STORED))
+    first = address.to(tl.pointer_type(TYPE)) + start
     if WHOLE:
-        base = tl.multiple_of(base, 16)
-    return base + offsets
+        first = tl.multiple_of(first, 16)
+    return first + lanes
 
 
 @helper
-def sweep_tiles(
+def sweep_tile(
     tensor: Tensor,
     c: Coefficients,
+    squares: Squares,
     start: tl.tensor,
     stop: tl.tensor,
-    momentum: tl.tensor,
-    gradient: tl.tensor,
     SWEEP: tl.constexpr,
-    ADAM: tl.constexpr,
+    RULE: tl.constexpr,
+    NESTEROV: tl.constexpr,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
-    TILE: tl.constexpr,
     WHOLE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """WHOLE promises full tiles at 16-byte boundaries. `start` is a multiple of TILE."""
-    REAL: tl.constexpr = c.keep.dtype
-    lanes = tl.arange(0, TILE)
-    number = start // TILE
-    while number * TILE < stop:
-        offsets = number * TILE + lanes
-        tile = Tile(
-            pointers(tensor.weight, offsets, WEIGHT, WHOLE),
-            pointers(tensor.grad, offsets, GRAD, WHOLE),
-            pointers(tensor.hvp, offsets, GRAD, WHOLE),
-            pointers(tensor.momentum, offsets, REAL, WHOLE),
-            pointers(tensor.second, offsets, REAL, WHOLE),
-            pointers(tensor.compensation, offsets, WEIGHT, WHOLE),
-            tl.full((), 1, tl.int1) if WHOLE else offsets < stop,
-        )
-        if ADAM:
-            momentum, gradient = adam_element(tile, tensor, c, momentum, gradient, SWEEP)
-        else:
-            momentum, gradient = momentum_element(tile, tensor, c, momentum, gradient, SWEEP)
-        number += 1
-    return momentum, gradient
+) -> Squares:
+    """WHOLE promises a full tile at 16-byte boundaries."""
+    lanes = tl.arange(0, 4 * squares.momentum.shape[0])
+    tile = Tile(
+        pointers(tensor.weight, start, lanes, WEIGHT, WHOLE),
+        pointers(tensor.grad, start, lanes, GRAD, WHOLE),
+        pointers(tensor.hvp, start, lanes, GRAD, WHOLE),
+        pointers(tensor.momentum, start, lanes, c.keep.dtype, WHOLE),
+        pointers(tensor.second, start, lanes, c.keep.dtype, WHOLE),
+        pointers(tensor.compensation, start, lanes, WEIGHT, WHOLE),
+        tl.full((), 1, tl.int1) if WHOLE else lanes < (stop - start).to(tl.int32),
+    )
+    if RULE == ADAM:
+        squares = adam_element(tile, tensor, c, squares, SWEEP)
+    else:
+        squares = momentum_element(tile, tensor, c, squares, SWEEP, RULE, NESTEROV)
+    return squares
+
+
+@helper
+def halves(squares: Squares) -> tuple[Squares, Squares]:
+    HALF: tl.constexpr = squares.momentum.shape[0] // 2
+    momentum = tl.split(tl.permute(tl.reshape(squares.momentum, (2, HALF)), (1, 0)))
+    gradient = tl.split(tl.permute(tl.reshape(squares.gradient, (2, HALF)), (1, 0)))
+    return Squares(momentum[0], gradient[0]), Squares(momentum[1], gradient[1])
 
 
 @helper
@@ -65,25 +67,30 @@ def sweep_chunk(
     c: Coefficients,
     chunk: tl.tensor,
     SWEEP: tl.constexpr,
-    ADAM: tl.constexpr,
+    RULE: tl.constexpr,
+    NESTEROV: tl.constexpr,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     TILE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns each lane's two sums of squares.
-
-    Both walks add an element to the same lane, so alignment never changes the order of a sum.
-    """
+) -> Squares:
     start = chunk * CHUNK
     stop = tl.minimum(start + CHUNK, tensor.numel)
     addresses = tensor.weight | tensor.grad | tensor.hvp | tensor.momentum
     aligned = (addresses | tensor.second | tensor.compensation) & 15 == 0
-    middle = tl.where(aligned, stop // TILE * TILE, start)
 
-    zeros = tl.full((TILE,), 0, tl.float64)
-    momentum, gradient = sweep_tiles(
-        tensor, c, start, middle, zeros, zeros, SWEEP, ADAM, WEIGHT, GRAD, TILE, True
-    )
-    return sweep_tiles(
-        tensor, c, middle, stop, momentum, gradient, SWEEP, ADAM, WEIGHT, GRAD, TILE, False
-    )
+    zeros = tl.full((TILE // 4,), 0, tl.float64)
+    squares = Squares(zeros, zeros)
+    while aligned & (start + TILE <= stop):
+        squares = sweep_tile(
+            tensor, c, squares, start, stop, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, True
+        )
+        start += TILE
+
+    # The rest goes element by element. That takes more registers, and so half a tile at a time.
+    # Each element still joins the same partial sum, so alignment never changes a sum's order.
+    this, other = halves(squares)
+    while start < stop:
+        this = sweep_tile(tensor, c, this, start, stop, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, False)
+        this, other = other, this
+        start += TILE // 2
+    return Squares(this.momentum + other.momentum, this.gradient + other.gradient)

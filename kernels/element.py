@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 from .helper import helper
-from .lanes import Tile, add_squares, load, narrow, over_root, store, widen
-from .records import ACCUMULATE, APPLY, MEASURE, SINGLE, UPDATE, Tensor
+from .lanes import Squares, Tile, add_squares, load, narrow, over_root, store, widen
+from .records import ACCUMULATE, ADAPTIVE, APPLY, MEASURE, SINGLE, UPDATE, Tensor
 from .scalars import Coefficients
 
 
@@ -47,14 +47,16 @@ def momentum_element(
     tile: Tile,
     tensor: Tensor,
     c: Coefficients,
-    m_squares: tl.tensor,
-    g_squares: tl.tensor,
+    squares: Squares,
     SWEEP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+    RULE: tl.constexpr,
+    NESTEROV: tl.constexpr,
+) -> Squares:
     """SGDHess, NormalizedSGDHess and AdaptiveSGDHess differ only in their coefficients."""
     MIXES: tl.constexpr = SWEEP != APPLY
     STEPS: tl.constexpr = SWEEP != ACCUMULATE and SWEEP != MEASURE
-    stores_direction = tensor.second != 0
+    m_squares, g_squares = squares
+    stores_direction = (tensor.second != 0) & NESTEROV
     corrects = (tensor.hvp != 0) & (c.hessian != 0)
     decays = (c.decay != 0) & MIXES
     # The last lead lies along the last direction, so it goes in the sweep that overwrites that.
@@ -65,12 +67,14 @@ def momentum_element(
         g_bits = load(tile, tile.grad, True)
         h_bits = load(tile, tile.hvp, corrects)
     m = load(tile, tile.momentum, True)
-    last_direction = tl.where(stores_direction, load(tile, tile.second, stores_direction), m)
+    last_direction = m
+    if NESTEROV:
+        last_direction = tl.where(stores_direction, load(tile, tile.second, stores_direction), m)
     direction = last_direction
 
     if MIXES:
         g = c.unscale * widen(g_bits)
-        if SWEEP != UPDATE:
+        if SWEEP == MEASURE or (RULE == ADAPTIVE and SWEEP != UPDATE):
             g_squares = add_squares(g_squares, g)
         m = c.keep * m + c.take * g
         if corrects:
@@ -79,7 +83,7 @@ def momentum_element(
             x = widen(position.weight)
             m += c.pull * x + c.drift * last_direction
             g += c.decay * x
-        if SWEEP != UPDATE:
+        if not STEPS:
             m_squares = add_squares(m_squares, m)
         direction = c.ahead_g * g
 
@@ -98,7 +102,7 @@ def momentum_element(
         store(tile, tile.momentum, m, (c.clip != 1) | MIXES)
         if stores_direction:
             store(tile, tile.second, direction, True)
-    return m_squares, g_squares
+    return Squares(m_squares, g_squares)
 
 
 @helper
@@ -106,10 +110,9 @@ def adam_element(
     tile: Tile,
     tensor: Tensor,
     c: Coefficients,
-    m_squares: tl.tensor,
-    v_squares: tl.tensor,
+    squares: Squares,
     SWEEP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> Squares:
     corrects = (tensor.hvp != 0) & (c.hessian != 0)
 
     if SWEEP != MEASURE:
@@ -124,11 +127,9 @@ def adam_element(
         u += c.hessian * widen(h_bits)
     m = c.keep * last_m + c.take * u
     v = c.keep_v * last_v + (c.take_v * u) * u
-    if SWEEP != UPDATE:
-        m_squares = add_squares(m_squares, m)
 
     if SWEEP == MEASURE:
-        v_squares = add_squares(v_squares, v)
+        squares = Squares(add_squares(squares.momentum, m), add_squares(squares.gradient, v))
     else:
         delta = c.stride * over_root(m, v, c.eps)
         iterate = widen(position.weight)
@@ -139,4 +140,4 @@ def adam_element(
         move(tile, tensor, position, delta - c.decay * iterate)
         store(tile, tile.momentum, m, True)
         store(tile, tile.second, v, True)
-    return m_squares, v_squares
+    return squares

@@ -9,7 +9,7 @@ import triton
 def helper(function: Callable[..., Any]) -> Any:
     """`triton.jit`, less the interpreter's patching of the whole language at every call.
 
-    The kernel's launch has patched it already, and doing so again is most of the interpreter's time.
+    The kernel's launch has patched it already, and doing so at each call is slow.
     """
     jitted = triton.jit(function)
     return jitted if isinstance(jitted, triton.JITFunction) else jitted.rewrite()

@@ -23,6 +23,13 @@ class Tile(NamedTuple):
     inside: tl.tensor  # a scalar if every lane is, which keeps the accesses 128 bits wide
 
 
+class Squares(NamedTuple):
+    """Partial sums of squares, one for every four lanes of a tile."""
+
+    momentum: tl.tensor
+    gradient: tl.tensor
+
+
 @helper
 def load(tile: Tile, pointers: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """The stored bits; zeros, and no access, if not wanted or past the end."""
@@ -68,6 +75,11 @@ def over_root(numerator: tl.tensor, square: tl.tensor, eps: tl.tensor) -> tl.ten
 
 @helper
 def add_squares(sums: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """Squares are taken in fp64, where no fp32 value overflows or vanishes."""
-    wide = value.to(tl.float64)
-    return tl.fma(wide, wide, sums)
+    """Add four neighbours' squares to each sum, in fp64, where no fp32 value overflows.
+
+    A sum for each lane would crowd out the loads, and `tl.sum` takes its order from the layout.
+    """
+    even, odd = tl.split(tl.reshape(value.to(tl.float64), (sums.shape[0], 2, 2)))
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    return tl.fma(d, d, tl.fma(c, c, tl.fma(b, b, tl.fma(a, a, sums))))

@@ -12,6 +12,7 @@ from .helper import helper
 
 NORMALIZED = tl.constexpr(1)
 ADAPTIVE = tl.constexpr(2)
+ADAM = tl.constexpr(3)
 
 SINGLE = tl.constexpr(0)
 ACCUMULATE = tl.constexpr(1)
@@ -21,7 +22,7 @@ UPDATE = tl.constexpr(4)
 
 # The table is int64 words: the ticket, a Step, a Group each, then a column for each Tensor field.
 STEP_AT = tl.constexpr(1)
-GROUPS_AT = tl.constexpr(6)
+GROUPS_AT = tl.constexpr(5)
 GROUP_WORDS = tl.constexpr(13)
 FIRST_CHUNK_COLUMN = tl.constexpr(11)
 # The ledger is fp64 words: the Totals, then a Row each.
@@ -30,7 +31,6 @@ ROW_WORDS = tl.constexpr(6)
 
 
 class Step(NamedTuple):
-    rule: tl.tensor
     folded: tl.tensor  # g already holds g + c·h
     lookahead: tl.tensor
     skip_nonfinite: tl.tensor
@@ -99,11 +99,10 @@ class Row(NamedTuple):
 def load_step(table: tl.tensor) -> Step:
     at = table + STEP_AT
     return Step(
-        tl.load(at),
+        tl.load(at) != 0,
         tl.load(at + 1) != 0,
         tl.load(at + 2) != 0,
-        tl.load(at + 3) != 0,
-        tl.load(at + 4).to(tl.float64, bitcast=True),
+        tl.load(at + 3).to(tl.float64, bitcast=True),
     )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from .helper import helper
-from .records import ADAPTIVE, APPLY, NORMALIZED, UPDATE, Group, Row, Signals, Step, Totals
+from .records import ADAM, ADAPTIVE, APPLY, NORMALIZED, UPDATE, Group, Row, Signals, Step, Totals
 
 LEAST_TAKE = tl.constexpr(2.0**-50)  # the twin of plan.py's
 INFINITY = tl.constexpr(float("inf"))
@@ -51,7 +51,7 @@ def judge(step: Step, signals: Signals, totals: Totals, SWEEP: tl.constexpr) -> 
     skip = overflow
     norm = tl.full((), 0, tl.float64)
     clip = tl.full((), 1, tl.float64)
-    if SWEEP == APPLY or SWEEP == UPDATE:
+    if SWEEP == APPLY or SWEEP == UPDATE:  # noqa: SIM109 (Triton has no `in`)
         finite = totals.momentum_sum + totals.gradient_sum < INFINITY
         overflow = overflow | (step.skip_nonfinite & (finite == 0))
         skip = overflow | ((signals.may_be_blank != 0) & (totals.gradient_sum == 0))
@@ -80,7 +80,7 @@ def advance(
     verdict: Verdict,
     group: Group,
     row: Row,
-    ADAM: tl.constexpr,
+    RULE: tl.constexpr,
     REAL: tl.constexpr,
 ) -> Row:
     """A parameter's row as this step will leave it."""
@@ -88,17 +88,17 @@ def advance(
     eta, alpha = group.lr, group.take
     step_eps = tl.full(count.shape, 0, tl.float64)
     lead_scale = step_eps
-    if ADAM:
+    if RULE == ADAM:
         root = tl.sqrt(1 - power(group.beta2, count))
         scale = -eta * (root / (1 - power(group.keep, count)))
         step_eps = group.eps * root
     else:
-        if step.rule == ADAPTIVE:
+        if RULE == ADAPTIVE:
             eta = eta / power(group.w + totals.past_squared_norms, tl.full((), 1, tl.float64) / 3)
             alpha = 2 * group.K * row.eta * eta
             alpha = tl.where(alpha < 1, alpha, 1)
         scale = -eta
-        if step.rule == NORMALIZED:
+        if RULE == NORMALIZED:
             scale = tl.where(verdict.norm == 0, 0, scale / verdict.norm)
     if step.lookahead:
         lead_scale = within_range(group.correction * group.keep / group.take * scale, REAL)
@@ -113,22 +113,23 @@ def resolve(
     verdict: Verdict,
     group: Group,
     row: Row,
-    ADAM: tl.constexpr,
+    RULE: tl.constexpr,
     REAL: tl.constexpr,
 ) -> Coefficients:
-    new = advance(step, totals, verdict, group, row, ADAM, REAL)
+    new = advance(step, totals, verdict, group, row, RULE, REAL)
     keep, take = group.keep, new.alpha
-    if not ADAM:
+    if RULE != ADAM:
         starts = row.step == 0
-        keep = tl.where(starts, 0, tl.where(step.rule == ADAPTIVE, 1 - take, keep))
+        keep = tl.where(starts, 0, 1 - take if RULE == ADAPTIVE else keep)
         take = tl.where(starts, 1, take)
     carry = tl.where(step.lookahead, 0, group.correction * keep)
+    hessian = carry / take if RULE == ADAM else carry
     return Coefficients(
         unscale=(group.sign / signals.grad_scale).to(REAL),
         keep=keep.to(REAL),
         take=tl.where(step.folded & (take < LEAST_TAKE), LEAST_TAKE, take).to(REAL),
-        hessian=(group.sign / signals.hvp_scale * (carry / take if ADAM else carry)).to(REAL),
-        decay=(new.eta * group.decay if ADAM else group.decay).to(REAL),
+        hessian=(group.sign / signals.hvp_scale * hessian).to(REAL),
+        decay=(new.eta * group.decay if RULE == ADAM else group.decay).to(REAL),
         pull=(take * group.decay).to(REAL),
         drift=(carry * group.decay * row.step_scale).to(REAL),
         clip=verdict.clip.to(REAL),
@@ -157,12 +158,14 @@ def committed_row(row: Row, new: Row, active: tl.tensor) -> Row:
 
 
 @helper
-def committed_totals(step: Step, signals: Signals, totals: Totals, verdict: Verdict) -> Totals:
+def committed_totals(
+    step: Step, signals: Signals, totals: Totals, verdict: Verdict, RULE: tl.constexpr
+) -> Totals:
     past, last = totals.past_squared_norms, totals.last_squared_norm
     norm, clip = totals.momentum_norm, totals.clip_factor
     if verdict.skip == 0:
         norm, clip = tl.sqrt(totals.momentum_sum), verdict.clip
-        if step.rule == ADAPTIVE:
+        if RULE == ADAPTIVE:
             past += last
             last = tl.where(step.folded, signals.squared_norm, totals.gradient_sum)
     skips = tl.where(verdict.overflow, totals.skips + 1, totals.skips)

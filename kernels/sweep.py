@@ -8,8 +8,10 @@ import triton.language as tl
 from .chunk import sweep_chunk
 from .helper import helper
 from .records import (
+    ADAPTIVE,
     APPLY,
     FIRST_CHUNK_COLUMN,
+    SINGLE,
     UPDATE,
     load_group,
     load_row,
@@ -57,7 +59,8 @@ def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations he
     begin,
     end,
     SWEEP: tl.constexpr,
-    ADAM: tl.constexpr,
+    RULE: tl.constexpr,
+    NESTEROV: tl.constexpr,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     REAL: tl.constexpr,
@@ -72,24 +75,28 @@ def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations he
     step, signals, totals = load_step(table), load_signals(signals_at), load_totals(ledger)
     verdict = judge(step, signals, totals, SWEEP)
 
+    # A single sweep needs no sum, but for the adaptive rule's G².
+    SUMS: tl.constexpr = RULE == ADAPTIVE if SWEEP == SINGLE else SWEEP != APPLY and SWEEP != UPDATE
+    sum_count = tl.num_programs(0).to(tl.int64) * (1 if SUMS else 0)
     momentum = tl.full((), 0, tl.float64)
     gradient = momentum
     if verdict.skip == 0:
         group, row = load_group(table, tensor.group), load_row(ledger, tensor.row)
-        c = resolve(step, signals, totals, verdict, group, row, ADAM, REAL)
+        c = resolve(step, signals, totals, verdict, group, row, RULE, REAL)
         squares = sweep_chunk(
-            tensor, c, chunk - tensor.first_chunk, SWEEP, ADAM, WEIGHT, GRAD, TILE
+            tensor, c, chunk - tensor.first_chunk, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, TILE
         )
-        if SWEEP != APPLY and SWEEP != UPDATE:
+        if SUMS:
             replicas = tensor.replicas.to(tl.float64)
-            momentum, gradient = tl.sum(squares[0]) / replicas, tl.sum(squares[1]) / replicas
-    if SWEEP != APPLY and SWEEP != UPDATE:
+            momentum = tl.sum(squares.momentum) / replicas
+            gradient = tl.sum(squares.gradient) / replicas
+    if SUMS:
         tl.store(chunk_sums + chunk, momentum)
-        tl.store(chunk_sums + tl.num_programs(0) + chunk, gradient)
+        tl.store(chunk_sums + sum_count + chunk, gradient)
 
     if finishes_last(table):
         tl.store(table, 0)  # the ticket is zero between launches
         settle(
-            table, ledger, signals_at, chunk_sums, columns, height, begin, end,
-            SWEEP, ADAM, REAL, TILE,
+            table, ledger, signals_at, chunk_sums, sum_count, columns, height, begin, end,
+            SWEEP, RULE, REAL,
         )  # fmt: skip

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..plan import Plan, Rule, Step
+from ..plan import Plan, Step
 from .fused import FusedRunner, Sweep, sweeps_of
 from .triton_table import Layout, Workspace
 
@@ -76,7 +76,7 @@ class Runner(FusedRunner):
 
         super().__init__(plan, step)
         self._kernels = triton_launch
-        self._layout = Layout(self.table, len(step.groups), triton_launch.SIZES.page_words)
+        self._layout = Layout(self.table, step, triton_launch.SIZES.page_words)
         self._upload = triton_launch.upload().launcher(plan.device, 1)
         self._launchers: dict[Sweep, list[Callable[..., None]]] = {}
         self._kept: Workspace | None = None
@@ -97,11 +97,12 @@ class Runner(FusedRunner):
 
     def _compile(self, step: Step) -> None:
         """Load all of the step's kernels before any runs, so that a failure leaves no half step."""
-        adam, device = step.rule is Rule.ADAM, self.plan.device
         for sweep in sweeps_of(step):
             if sweep is not None and sweep not in self._launchers:
                 self._launchers[sweep] = [
-                    self._kernels.sweep(sweep, adam, span.format).launcher(device, span.programs)
+                    self._kernels.sweep(sweep, step.rule, span.format, span.nesterov).launcher(
+                        self.plan.device, span.programs
+                    )
                     for span in self._layout.spans
                 ]
 

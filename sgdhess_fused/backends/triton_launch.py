@@ -15,6 +15,7 @@ from triton.compiler import ASTSource
 
 from ..kernels.sweep import sweep_kernel
 from ..kernels.upload import upload_kernel
+from ..plan import Rule
 from .fused import Sweep
 from .table import Format
 
@@ -72,11 +73,11 @@ class Kernel(NamedTuple):
         return lambda *arguments, stream: launch(*arguments, *constants, stream=stream)
 
 
-def sweep(sweep: Sweep, adam: bool, format: Format) -> Kernel:
+def sweep(sweep: Sweep, rule: Rule, format: Format, nesterov: bool) -> Kernel:
     weight, grad, real = TYPES[format]
     tile = SIZES.tile_bytes * 8 // real.primitive_bitwidth
     types = ("*i64", "*fp64", "*fp64", "*fp64", "i32", "i32", "i32", "i32")
-    return Kernel(sweep_kernel, types, (int(sweep), adam, weight, grad, real, tile))
+    return Kernel(sweep_kernel, types, (int(sweep), int(rule), nesterov, weight, grad, real, tile))
 
 
 def upload() -> Kernel:

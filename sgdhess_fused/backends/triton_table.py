@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..plan import Step
+from ..plan import Rule, Step
 from .table import CHUNK, GROUP_RECORD, WIDTH, Field, Format, Table
 
-HEADER = struct.Struct("5qd")  # the ticket, which is zero between launches, and `Step`
+HEADER = struct.Struct("4qd")  # the ticket, which is zero between launches, and `Step`
 # By column, with those that can change first, so that a step touches few pages.
 VARYING = (Field.GRAD, Field.HVP, Field.WEIGHT)
 FIXED = (
@@ -32,26 +32,29 @@ class Span(NamedTuple):
     begin: int
     end: int
     programs: int
+    nesterov: bool  # some of them store their direction
 
 
 class Layout:
-    def __init__(self, table: Table, group_count: int, page_words: int) -> None:
+    def __init__(self, table: Table, step: Step, page_words: int) -> None:
         self._table = table
         records = table.records
         self.page_words = page_words
         self.height = len(records) // WIDTH
-        self.columns_at = (HEADER.size + group_count * GROUP_RECORD.size) // 8
+        self.columns_at = (HEADER.size + len(step.groups) * GROUP_RECORD.size) // 8
 
         self.spans: list[Span] = []
         first_chunks: list[int] = []
+        seconds = records[Field.SECOND :: WIDTH]
         tensors = zip(records[Field.FORMAT :: WIDTH], records[Field.NUMEL :: WIDTH], strict=True)
         for format, members in itertools.groupby(tensors, key=lambda tensor: tensor[0]):
             chunks = (-(-numel // CHUNK) for _, numel in members)
             *starts, total = itertools.accumulate(chunks, initial=0)
-            begin = len(first_chunks)
+            begin, end = len(first_chunks), len(first_chunks) + len(starts)
             first_chunks += starts
+            nesterov = step.rule is not Rule.ADAM and any(seconds[begin:end])
             # A launch with no elements still has the ledger to settle.
-            self.spans.append(Span(Format(format), begin, len(first_chunks), max(total, 1)))
+            self.spans.append(Span(Format(format), begin, end, max(total, 1), nesterov))
 
         self._fixed = array("q")
         for field in FIXED:
@@ -65,7 +68,7 @@ class Layout:
     def words(self, step: Step) -> array:
         """The table, which must be bound to `step`."""
         flags = step.folded, step.lookahead, step.skip_nonfinite
-        words = array("q", HEADER.pack(0, step.rule, *flags, step.max_norm) + self._table.groups)
+        words = array("q", HEADER.pack(0, *flags, step.max_norm) + self._table.groups)
         for field in VARYING:
             words += self._table.records[field::WIDTH]
         return words + self._fixed

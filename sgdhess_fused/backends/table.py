@@ -129,8 +129,9 @@ class Table:
         self._temporaries, self._staged_weights = [], []
 
     def _bind_operands(self, field: Field, operands: Operands) -> None:
-        sources = self._sources[field]
-        tensors: list[Any] = [operands[index] for index in sources.values()]
+        if not (sources := self._sources[field]):
+            return
+        tensors: list[Any] = list(map(operands.__getitem__, sources.values()))
         addresses = list(map(Tensor.data_ptr, tensors))
         misfits = self._misfits[field]
         # A tensor with no memory, such as autograd's efficient zero, has the address 0.

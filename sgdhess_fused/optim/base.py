@@ -1,6 +1,7 @@
 """The torch.optim protocol, for every rule."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -66,7 +67,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         return read
 
     def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+        return list(chain.from_iterable(group["params"] for group in self.param_groups))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         first = self.param_groups[0] if self.param_groups else self.defaults
@@ -83,6 +84,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
 
     def _check_new_group(self, first: dict[str, Any]) -> None:
         group, name = self.param_groups[-1], checks.namer(self.param_groups)
+        options.refuse_options_of_other_rules(group, self.defaults, type(self).__name__)
         self._read_groups([first, group])
         options.number("lr", group["lr"])  # the one time that a device's lr is worth a wait
         start = len(self._params()) - len(group["params"])

@@ -115,7 +115,7 @@ def check_operands(params: Sequence[Tensor], grads: Operands, hvps: Operands, na
 
 
 def listed_hvps(hvps: Iterable[Tensor | None], count: int) -> list[Tensor | None]:
-    if isinstance(hvps, Tensor | Mapping) or not isinstance(hvps, Iterable):
+    if isinstance(hvps, (Tensor, dict)) or not hasattr(hvps, "__iter__"):
         raise TypeError(
             f"hvps must be a list with an entry per parameter, not a {type(hvps).__name__}."
         )

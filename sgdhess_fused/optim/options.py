@@ -69,15 +69,29 @@ def shared_terms(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def max_norm(group: Mapping[str, Any]) -> float:
     value = group.get("max_norm")
-    if value is None or value == math.inf:
+    if value is None or (isinstance(value, float) and value == math.inf):
         return math.inf
     return number("max_norm (None turns the clip off)", value, positive=True)
+
+
+def refuse_options_of_other_rules(
+    group: Mapping[str, Any], defaults: Mapping[str, Any], optimizer: str
+) -> None:
+    """torch ignores a key that it does not know, which here could pass for a clip that works."""
+    for name in ("momentum", "dampening", "nesterov", "max_norm", "K", "w", "betas"):
+        if name not in defaults and group.get(name):
+            raise ValueError(f"{optimizer} has no option {name}. Remove it from the group.")
+
+
+def _same(a: Any, b: Any) -> bool:
+    equal = a == b
+    return bool(equal.all()) if isinstance(equal, Tensor) else equal
 
 
 def check_whole_optimizer(group: Mapping[str, Any], first: Mapping[str, Any]) -> None:
     if group is not first:
         for name in WHOLE_OPTIMIZER:
-            if group.get(name) != first.get(name):
+            if not _same(group.get(name), first.get(name)):
                 raise ValueError(
                     f"{name} holds for the whole optimizer, but a group has {group.get(name)!r} "
                     f"beside {first.get(name)!r}. Pass it to the constructor, not in a group."

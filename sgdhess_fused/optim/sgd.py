@@ -57,7 +57,7 @@ class SGDHess(HessianOptimizer):
         kahan: bool = True,
         lookahead: bool = False,
     ) -> None:
-        if nesterov and not momentum:
+        if nesterov and not number("momentum", momentum):
             raise ValueError("nesterov=True needs a momentum above 0.")
         defaults = dict(
             lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov,

@@ -6,7 +6,7 @@ compares all that the plans rest on, and any difference builds a new store.
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import starmap
-from operator import getitem
+from operator import getitem, is_
 from typing import Any
 
 import torch
@@ -81,9 +81,10 @@ class Store:
             self.plans.append(Plan(device, ledger, slots))
         self._entries = list(state.values())  # so that their ids stay theirs
         self._outline = _outline(groups, params, state)
-        arrays, scalars = self._tensors()
+        self._views = list(starmap(getitem, self._scalars))
+        arrays = self._arrays()
         self._likeness = Likeness(arrays)
-        self._addresses = list(map(Tensor.data_ptr, arrays + scalars))
+        self._addresses = list(map(Tensor.data_ptr, arrays))
 
     def is_current(
         self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]
@@ -91,17 +92,19 @@ class Store:
         if _outline(groups, params, state) != self._outline:
             return False
         try:
-            arrays, scalars = self._tensors()
-            addresses = list(map(Tensor.data_ptr, arrays + scalars))
-        except (KeyError, TypeError):  # a key is gone, or no longer holds a tensor
+            arrays = self._arrays()
+            return (
+                all(map(is_, starmap(getitem, self._scalars), self._views))
+                and self._likeness.matches(arrays)
+                and list(map(Tensor.data_ptr, arrays)) == self._addresses
+            )
+        except KeyError:
             return False
-        return addresses == self._addresses and self._likeness.matches(arrays)
 
-    def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
-        arrays = self._members + list(starmap(getitem, self._buffers))
-        if self._sharded:
-            arrays = list(map(local, arrays))
-        return arrays, list(starmap(getitem, self._scalars))
+    def _arrays(self) -> list[Tensor]:
+        # One scalar stands for all: code that offloads state through `.data` moves every tensor.
+        arrays = [*self._members, *starmap(getitem, self._buffers), *self._views[:1]]
+        return list(map(local, arrays)) if self._sharded else arrays
 
     def _check(
         self,
@@ -151,14 +154,15 @@ class Store:
         self._scalars += [(entry, key) for key in (*scalars, *totals)]
 
 
-def _outline(groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]) -> tuple[Any, ...]:
+def _outline(
+    groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]
+) -> tuple[Any, ...]:
     first = groups[0]
     return (
         (first["backend"], first["kahan"], first["lookahead"]),
         [(len(group["params"]), group.get("nesterov")) for group in groups],
         list(map(id, params)),
         list(map(id, state.values())),
-        sum(map(len, state.values())),
     )
 
 

@@ -1,0 +1,232 @@
+"""Saving and loading: this package's format, torch's, and the authors'."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from training import (
+    CASES,
+    assert_identical,
+    assert_same_weights,
+    build,
+    corrected,
+    expected,
+    flat,
+    given_steps,
+    network,
+    parameters,
+    plain,
+    snapshot,
+    through_a_file,
+    train,
+)
+
+from sgdhess_fused import AdamHess, SGDHess
+
+SAMPLE = Path(__file__).with_name("format_1.pt")
+VARIANTS = {case: (case, {}) for case in CASES} | {
+    "nesterov": ("plain", dict(nesterov=True)),
+    "lookahead": ("clipped", dict(lookahead=True)),
+    "adam-lookahead": ("adam", dict(lookahead=True)),
+}
+
+
+def mixed_parameters(device="cpu"):
+    return [
+        p
+        for t in (torch.float32, torch.bfloat16, torch.float16)
+        for p in parameters([(3, 2)], t, device)
+    ]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_resumes_bit_for_bit(variant, backend, device):
+    case, options = VARIANTS[variant]
+    optimizer = build(case, params := mixed_parameters(device), backend=backend, **options)
+    given_steps(optimizer, 3)
+    resumed = build(
+        case, copy.deepcopy(params), lr=5.0, backend=backend
+    )  # the checkpoint's options win
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_identical(resumed.displacements(), optimizer.displacements())
+    for each in (optimizer, resumed):
+        given_steps(each, 2, seed=1)
+    assert_identical(snapshot(resumed), snapshot(optimizer))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_correct_resumes_bit_for_bit(case):
+    def make(model):
+        return build(case, [{"params": layer.parameters()} for layer in model[::2]])
+
+    optimizer = make(model := network(torch.float32))
+    train(model, optimizer, range(3), corrected)
+    resumed = make(twin := copy.deepcopy(model))
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_identical(
+        train(twin, resumed, range(3, 6), corrected),
+        train(model, optimizer, range(3, 6), corrected),
+    )
+
+
+def test_loading_copies_and_keeps_the_backend_and_the_skips():
+    source = build("plain", parameters(), backend="reference", skip_nonfinite=True)
+    given_steps(source, 2)
+    source.step(hvps=[None, torch.full((5,), torch.nan)])
+    before, target = snapshot(source), build("plain", parameters(), backend="native")
+    target.load_state_dict(source.state_dict())
+    given_steps(target, 2)
+    assert_identical(snapshot(source), before)
+    assert (target.backend, target.stats()["skips"], target.state_dict()["skips"]) == (
+        "native",
+        1,
+        1,
+    )
+
+
+def write_sample():
+    """Made format_1.pt. That file must never change: every later release has to open it."""
+    sample = {}
+    for variant, (case, options) in VARIANTS.items():
+        optimizer = build(case, params := mixed_parameters(), **options)
+        given_steps(optimizer, 3)
+        saved = copy.deepcopy({"weights": params, "optimizer": optimizer.state_dict()})
+        given_steps(optimizer, 2, seed=1)
+        sample[variant] = saved | {"two_steps_on": params}
+    for saved in sample.values():
+        for p in saved["weights"]:
+            p.grad = None
+    torch.save(sample, SAMPLE)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_committed_sample_of_format_1_opens_whole(variant):
+    saved = torch.load(SAMPLE, weights_only=True)[variant]
+    optimizer = build(VARIANTS[variant][0], saved["weights"])
+    optimizer.load_state_dict(saved["optimizer"])
+    assert_identical(optimizer.state_dict()["state"], saved["optimizer"]["state"])
+    given_steps(optimizer, 2, seed=1)
+    torch.testing.assert_close(saved["weights"], saved["two_steps_on"])
+
+
+@pytest.mark.parametrize(
+    "options", [dict(momentum=0.8, dampening=0.1), dict(momentum=0.8, nesterov=True), {}]
+)
+def test_torchs_sgd(options):
+    model = network()
+    theirs = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1, **options)
+    train(model, theirs, range(3), plain)
+    ours = SGDHess((twin := copy.deepcopy(model)).parameters())
+    ours.load_state_dict(through_a_file(theirs.state_dict()))
+    assert not flat(ours.displacements()).any()  # the checkpoint does not say what d was
+    assert_same_weights(train(twin, ours, [3]), train(model, theirs, [3], plain))
+
+
+@pytest.mark.parametrize("case", ["normalized", "adaptive"])
+def test_the_other_rules_take_sgds_momentum(case):
+    theirs = torch.optim.SGD((model := network()).parameters(), lr=0.1, momentum=0.9)
+    train(model, theirs, range(2), plain)
+    ours = build(case, model.parameters())
+    ours.load_state_dict(theirs.state_dict())
+    momenta = [[entry["momentum_buffer"] for entry in o.state.values()] for o in (ours, theirs)]
+    assert_identical(*momenta)
+    train(model, ours, [2], corrected)
+    assert 0 < ours.stats()["alpha"] < 1
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_the_authors_checkpoint(nesterov):
+    model = network()
+    original = build("plain", model.parameters(), nesterov=nesterov)
+    train(model, original, range(3))
+    entries = zip(original.state.values(), original.displacements(), strict=True)
+    options = dict(lr=0.1, momentum=0.9, dampening=0, weight_decay=0.02, nesterov=nesterov)
+    checkpoint = {
+        "state": {
+            i: {
+                "displacement": d,
+                "max_grad": torch.zeros(1),
+                "momentum_buffer": entry["momentum_buffer"],
+            }
+            for i, (entry, d) in enumerate(entries)
+        },
+        "param_groups": [options | {"params": [0, 1, 2, 3]}],
+    }
+    resumed = SGDHess(model.parameters())
+    resumed.load_state_dict(checkpoint)
+    assert_same_weights(
+        train(model, resumed, range(3, 5)), expected("plain", range(5), nesterov=nesterov)
+    )
+
+
+def test_adamw_loads_and_goes_on_as_adamw_without_the_correction(backend, device):
+    model, options = network(device=device), dict(lr=0.02, betas=(0.7, 0.95), weight_decay=0.1)
+    theirs = torch.optim.AdamW(model.parameters(), **options)
+    ours = AdamHess(
+        (twin := copy.deepcopy(model)).parameters(), correction=0, backend=backend, **options
+    )
+    assert_same_weights(train(twin, ours, range(3), plain), train(model, theirs, range(3), plain))
+    resumed = AdamHess(twin.parameters(), correction=0, backend=backend)
+    resumed.load_state_dict(through_a_file(theirs.state_dict()))
+    assert not flat(resumed.displacements()).any()
+    assert_same_weights(
+        train(twin, resumed, range(3, 6), plain), train(model, theirs, range(3, 6), plain)
+    )
+    sizes = [
+        sum(v.numel() for e in o.state.values() for v in e.values() if v.ndim)
+        for o in (ours, theirs)
+    ]
+    assert sizes[0] == sizes[1]
+
+
+def of(cls, shapes=((3, 2), (5,)), edit=lambda checkpoint: None, **options):
+    optimizer = cls(params := parameters(shapes), **options)
+    for p in params:
+        p.grad = torch.ones_like(p)
+    optimizer.step()
+    checkpoint = optimizer.state_dict()
+    edit(checkpoint)
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    ("case", "checkpoint", "match"),
+    [
+        (
+            "plain",
+            lambda: of(SGDHess, [(3, 2), (4,)]),
+            "parameter 1 of group 0 has shape.*another model",
+        ),
+        ("plain", lambda: of(torch.optim.SGD, [(2, 3), (5,)], momentum=0.9), "another model"),
+        ("plain", lambda: of(SGDHess, [(3, 2)]), "another model"),
+        (
+            "plain",
+            lambda: of(SGDHess, edit=lambda c: c["param_groups"][0].update(format_version=2)),
+            "version 2.*upgrade",
+        ),
+        (
+            "plain",
+            lambda: of(SGDHess, edit=lambda c: c["param_groups"][0].update(lr=-1)),
+            "lr must be",
+        ),
+        ("plain", lambda: of(SGDHess, edit=lambda c: c["state"][1].pop("step_scale")), "damaged"),
+        ("plain", lambda: of(SGDHess, edit=lambda c: c["state"].update({"0": {}})), "do not list"),
+        ("plain", lambda: network().state_dict(), "not an optimizer's checkpoint"),
+        ("plain", lambda: "checkpoint.pt", "state_dict"),
+        ("plain", lambda: of(torch.optim.RMSprop, momentum=0.9), "another optimizer"),
+        ("plain", lambda: of(torch.optim.AdamW), "another optimizer"),
+        ("adaptive", lambda: of(SGDHess), "'sgd' rule"),
+        ("adam", lambda: of(torch.optim.AdamW, amsgrad=True), "amsgrad"),
+        ("adam", lambda: of(torch.optim.Adam, weight_decay=0.1), "coupled"),
+        ("adam", lambda: of(torch.optim.NAdam), "another optimizer"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(case, checkpoint, match):
+    optimizer = build(case, parameters())
+    given_steps(optimizer, 2)
+    before, groups = snapshot(optimizer), optimizer.state_dict()["param_groups"]
+    with pytest.raises((ValueError, TypeError), match=match):
+        optimizer.load_state_dict(checkpoint())
+    assert_identical(snapshot(optimizer), before)
+    assert optimizer.state_dict()["param_groups"] == groups

@@ -1,0 +1,116 @@
+"""The rules of docs/rules.md in NumPy float64, written apart from the package.
+
+It keeps what the package avoids: an explicit d, the iterate apart from the look-ahead point, the
+whole history of G, and Adam's bias corrections in their textbook places.
+"""
+
+import numpy as np
+import torch
+
+from sgdhess_fused import AdamHess, AdaptiveSGDHess, NormalizedSGDHess, SGDHess
+
+CLASSES = {
+    "sgd": SGDHess,
+    "normalized": NormalizedSGDHess,
+    "adaptive": AdaptiveSGDHess,
+    "adam": AdamHess,
+}
+
+
+def as_array(tensor):
+    return None if tensor is None else tensor.detach().cpu().to(torch.float64).numpy().copy()
+
+
+def norm(arrays):
+    return np.sqrt(sum(float(np.sum(a * a)) for a in arrays))
+
+
+class Oracle:
+    """Follows `optimizer`, whose groups it reads for the options and for nothing else."""
+
+    def __init__(self, rule, optimizer):
+        self.rule, self.optimizer = rule, optimizer
+        self.x, self.d, self.lead = {}, {}, {}
+        self.m, self.v, self.count = {}, {}, {}
+        self.norms, self.last_eta = [], {}
+        self.add_parameters()
+
+    def members(self):
+        groups = self.optimizer.param_groups
+        return [(p, group, n) for n, group in enumerate(groups) for p in group["params"]]
+
+    def add_parameters(self):
+        for p, _, _ in self.members():
+            if p not in self.x:
+                self.x[p] = as_array(p)
+                self.d[p] = self.lead[p] = np.zeros(p.shape)
+
+    def weight(self, p):
+        return self.x[p] + self.lead[p]
+
+    def step(self, grads, hvps):
+        """`grads` and `hvps` are lists of arrays; None passes over, or stands for zero."""
+        active, rates = {}, {}
+        for (p, group, n), g, h in zip(self.members(), grads, hvps, strict=True):
+            rates[n] = self.rates(group, n)
+            if g is not None:
+                sign = -1 if group["maximize"] else 1
+                h = 0 * g if h is None or group["lookahead"] else h
+                active[p] = group, rates[n], sign * g, sign * h
+        self.norms.append(norm(g for _, _, g, _ in active.values()))
+        self.last_eta = {n: eta for n, (eta, _, _) in rates.items()}
+
+        steps = self.adam(active) if self.rule == "adam" else self.momentum(active)
+        for p, group, n in self.members():
+            self.d[p] = steps.get(p, np.zeros(p.shape))
+            if p in steps:
+                _, keep, take = rates[n]
+                self.x[p] = self.x[p] + self.d[p]
+                ahead = group["correction"] * keep / take if group["lookahead"] else 0
+                self.lead[p] = ahead * self.d[p]
+
+    def rates(self, group, n):
+        """η, and the weights of m and of g."""
+        lr = max(float(group["lr"]), 0.0)
+        if self.rule == "adaptive":
+            eta = lr / np.cbrt(group["w"] + sum(G**2 for G in self.norms[:-1]))
+            alpha = min(1.0, 2 * group["K"] * self.last_eta.get(n, 0.0) * eta)
+            return eta, 1 - alpha, alpha
+        keep = group["betas"][0] if self.rule == "adam" else group["momentum"]
+        if self.rule == "sgd":
+            return lr, keep, 1 - group["dampening"] if keep else 1.0
+        return lr, keep, 1 - keep
+
+    def momentum(self, active):
+        decayed = {}
+        for p, (group, (_, keep, take), g, h) in active.items():
+            g = decayed[p] = g + group["weight_decay"] * self.weight(p)
+            if not group["lookahead"]:
+                h = h + group["weight_decay"] * self.d[p]
+            carried = p in self.m
+            self.m[p] = keep * (self.m[p] + group["correction"] * h) + take * g if carried else g
+
+        size = norm(self.m[p] for p in active)
+        limit = self.optimizer.param_groups[0].get("max_norm")
+        steps = {}
+        for p, (group, (eta, keep, _), _, _) in active.items():
+            if limit is not None and size > limit:
+                self.m[p] = self.m[p] * (limit / size)
+            direction = decayed[p] + keep * self.m[p] if group.get("nesterov") else self.m[p]
+            if self.rule == "normalized":
+                direction = direction / size if size else 0 * direction
+            steps[p] = -eta * direction
+        return steps
+
+    def adam(self, active):
+        steps = {}
+        for p, (group, (lr, _, _), g, h) in active.items():
+            b1, b2 = group["betas"]
+            t = self.count[p] = self.count.get(p, 0) + 1
+            u = g + group["correction"] * b1 / (1 - b1) * h
+            self.m[p] = b1 * self.m.get(p, 0) + (1 - b1) * u
+            self.v[p] = b2 * self.v.get(p, 0) + (1 - b2) * u**2
+            root = np.sqrt(self.v[p] / (1 - b2**t))
+            steps[p] = -lr * self.m[p] / (1 - b1**t) / (root + group["eps"])
+            self.x[p] = self.x[p] * (1 - lr * group["weight_decay"])
+        return steps

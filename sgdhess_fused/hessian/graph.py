@@ -31,7 +31,8 @@ def differentiable_gradients(
         repairs.repair_forward_node(node)
         if not allow_opaque:
             refusals.refuse_if_opaque(node)
-    with autocast_disabled([*outputs, *params]):
+    # A parameter's hook sees the gradient that reaches `.grad`. Run here too, it would act twice.
+    with autocast_disabled([*outputs, *params]), private.gradient_hooks_muted(params):
         grads = torch.autograd.grad(outputs, params, seed, create_graph=True, allow_unused=True)
     for node in nodes_behind(grads):
         if not (allow_opaque and private.kind(node) == private.ONCE_DIFFERENTIABLE_NODE):

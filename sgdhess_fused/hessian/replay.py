@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -101,7 +102,7 @@ class Replay:
                 ambient.set_until_exit(stack, module, name, value.clone())
             with self._random.replayed():
                 _, outputs, params = self._run(inputs)
-            same_params = {*map(id, params)} == {*map(id, self.params)}
+            same_params = _identities(params) == _identities(self.params)
             if not same_params or _signature(outputs) != self._signature:
                 raise RuntimeError(
                     "A checkpointed module used other parameters, or returned other shapes, when "
@@ -144,6 +145,11 @@ class Replay:
             if value.numel() <= _LARGEST_BUFFER_KEPT_UNASKED
             or not torch.equal(value, getattr(*place))
         }
+
+
+def _identities(leaves: Sequence[Tensor]) -> Counter[int | None]:
+    # Other leaves are only counted: some modules, such as T5's, make a new one on every call.
+    return Counter(id(leaf) if isinstance(leaf, nn.Parameter) else None for leaf in leaves)
 
 
 def _signature(outputs: Sequence[Tensor]) -> list[tuple[Any, ...]]:

@@ -88,6 +88,10 @@ CASES = {
     "frozen module": (lambda: block().requires_grad_(False), once),
     "tied weights": (tied, lambda call, m, x: call(m, call(m, x)) @ m[0].weight),
     "parameter as argument": (block, lambda call, m, x: call(m, m[0].weight)),
+    "leaf made inside": (
+        block,
+        lambda call, m, x: call(lambda y: m(y + torch.ones(6, requires_grad=True)), x),
+    ),
     "nested containers": (Branches, nested_containers),
     "unused output": (Branches, one_output_of_several),
     "function": (

@@ -204,6 +204,12 @@ def test_module_backward_hooks_are_not_opaque(way):
     assert distance(way(loss, params), by_differences(loss, params)) < 1e-8
 
 
+def test_a_hook_that_scales_a_gradient_scales_its_product_once():
+    loss, params = problem(lambda: nn.Linear(6, 3))
+    params[1].register_hook(lambda grad: 3 * grad)
+    assert distance(repaired(loss, params), by_differences(loss, params)) < 1e-8
+
+
 def test_dtensor_is_refused_exactly_where_torch_drops_its_graph(one_rank):
     (x,) = leaves((4,))
     mesh = init_device_mesh("cpu", (1,))

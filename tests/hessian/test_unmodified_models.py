@@ -8,13 +8,16 @@ from hvp_oracles import (
     curved,
     distance,
     drop_in_within_context,
+    flat,
     leaves,
     node_names,
     repaired,
 )
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from sgdhess_fused import SGDHess
 from sgdhess_fused.integrations.hf_checkpointing import enable_checkpointing
 
 FUSED = "ScaledDotProductFlashAttentionForCpuBackward0"
@@ -126,6 +129,26 @@ def test_hugging_face_checkpointing(name, lora):
     enable_checkpointing(model)
     assert "_BlockBackward" in node_names(loss())
     assert distance(repaired(loss, params), want) < 1e-5
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_training_a_hugging_face_model(checkpointed):
+    def displacement(exact_by_math):
+        model, loss_fn, params = hugging_face("Llama")
+        if checkpointed and not exact_by_math:
+            enable_checkpointing(model)
+        opt, start = SGDHess(params, lr=0.05), flat(params, params)
+        for _ in range(3):
+            opt.zero_grad()
+            if exact_by_math:
+                with sdpa_kernel(SDPBackend.MATH):
+                    loss_fn().backward(create_graph=True)
+            else:
+                opt.correct(loss_fn()).backward()
+            opt.step()
+        return flat(params, params) - start
+
+    assert distance(displacement(False), displacement(True)) < 1e-5
 
 
 def test_checkpointing_refuses_other_models():

@@ -54,7 +54,7 @@ def disassembler_folder():
 
 
 def altered_sources(folder, edits, only_format):
-    """A copy of csrc/ with each (file, old, new) applied. Keeping one format makes it quick to build."""
+    """A copy of csrc/ with each (file, old, new) applied, and one format for speed."""
     copy = Path(shutil.copytree(SOURCES, folder / "csrc"))
     layout = copy / "layout.h"
     others = rf"(case Format::(?!{only_format}:)\w+:) return visit.*"

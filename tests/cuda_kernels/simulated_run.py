@@ -44,7 +44,7 @@ class FakeCuda:
 
 @contextlib.contextmanager
 def posing_as_cuda(simulator, device=DEVICE, replicas=lambda slot: slot.replicas):
-    """Make backend="native" take CPU tensors for ones on `device`, and `simulator` for its kernels."""
+    """Make backend="native" take CPU tensors for ones on `device`, and run `simulator`."""
     real_runner, real_problem = native.Runner, native.problem
 
     def runner(plan, step):
@@ -114,7 +114,7 @@ class Twins:
 
     @torch.no_grad()
     def compare(self):
-        """The reference then adopts the kernels' values, so that only one step's rounding counts."""
+        """The reference then adopts our values, so that only one step's rounding counts."""
         wide = all(param.dtype == torch.float64 for param in self.params)
         tolerance = 1e-13 if wide else 2e-6
         close = dict(rtol=tolerance, atol=tolerance)

@@ -1,5 +1,6 @@
 """The Triton kernels of kernels/: no nvcc needed, and the only fused path on ROCm."""
 
+import dataclasses
 import functools
 import os
 import shutil
@@ -81,6 +82,8 @@ class Runner(FusedRunner):
         self._launchers: dict[Sweep, list[Callable[..., None]]] = {}
         self._kept: Workspace | None = None
         self._compile(step)
+        if step.may_be_blank:  # the next step takes other sweeps, perhaps while a graph captures it
+            self._compile(dataclasses.replace(step, may_be_blank=False))
 
     def sweep(self, sweep: Sweep, step: Step, signals: Tensor) -> None:
         device, layout = self.plan.device, self._layout

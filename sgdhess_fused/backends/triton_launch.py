@@ -57,6 +57,8 @@ class Kernel(NamedTuple):
         source = ASTSource(self.function, dict(zip(names, types, strict=True)), constants)
         options = {
             "num_warps": THREADS // target.warp_size,
+            # Room for three programs on a multiprocessor. Without a cap, ptxas spills by choice.
+            "maxnreg": 168,
             # Fused multiply-adds could differ between the aligned walk and the other one.
             "enable_fp_fusion": False,
             "enable_reflect_ftz": False,  # keep subnormals
@@ -92,6 +94,12 @@ def _compiled(kernel: Kernel, device: torch.device) -> Any:
 
 def _interpret(run: Launcher, constants: tuple[Any, ...], *arguments: Any, stream: int) -> None:
     import numpy  # the interpreter's dependency, not ours
+    from triton.runtime.interpreter import TensorHandle
 
+    def word(value: int) -> tl.tensor:
+        """Left to itself, the interpreter gives integers from 2³¹ to 2³² too few bytes."""
+        return tl.tensor(TensorHandle(numpy.array([value], numpy.int64), tl.int64), tl.int64)
+
+    typed = [tuple(map(word, each)) if isinstance(each, tuple) else each for each in arguments]
     with numpy.errstate(all="ignore"):  # a GPU overflows without a word too
-        run(*arguments, *constants)
+        run(*typed, *constants)

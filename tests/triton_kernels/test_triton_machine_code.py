@@ -52,8 +52,7 @@ UNALIGNED = ("kernels/chunk.py", "tl.multiple_of(first, 16)", "first")
 RELAXED = ("kernels/sweep.py", 'sem="acq_rel"', 'sem="relaxed"')
 APPROXIMATE = ("kernels/lanes.py", "tl.sqrt_rn(square)", "tl.sqrt(square)")
 FLUSHED = ("backends/triton_launch.py", "options = {", 'options = {"allow_flush_denorm": True,')
-CRAMPED = ("backends/triton_launch.py", "options = {", 'options = {"maxnreg": 32} | {')
-BLOATED = ("backends/triton_launch.py", "tile_bytes=32 * THREADS", "tile_bytes=128 * THREADS")
+CRAMPED = ("backends/triton_launch.py", '"maxnreg": 168', '"maxnreg": 32')
 LITERAL = ("kernels/scalars.py", "tl.full((), 1, tl.float64) / 3", "tl.full((), 1 / 3, tl.float32)")
 NARROWED = ("kernels/scalars.py", "keep=keep.to(REAL)", "keep=keep.to(tl.float32).to(REAL)")
 SLOW_OR_RACY = {"narrow loads", "narrow stores", "unordered ticket", "inexact arithmetic"}
@@ -61,7 +60,7 @@ PLANTED = {
     "sm_90,SINGLE,ADAM,F32": ([UNALIGNED, RELAXED, APPROXIMATE], SLOW_OR_RACY),
     "gfx942,SINGLE,ADAM,F32": ([UNALIGNED, RELAXED, FLUSHED], SLOW_OR_RACY),
     "sm_80,SINGLE,SGD,F64": ([CRAMPED, NARROWED], {"spills", "fp32 scalars"}),
-    "sm_80,SINGLE,ADAPTIVE,F32": ([BLOATED, LITERAL], {"too many registers", "fp32 scalars"}),
+    "sm_80,SINGLE,ADAPTIVE,F32": ([LITERAL], {"fp32 scalars"}),
 }
 
 

@@ -24,7 +24,6 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-MOST_REGISTERS = 168  # so that at least three programs share a multiprocessor
 
 
 def wide_accesses(sweep, rule, format):
@@ -97,7 +96,6 @@ def inspect(target, sweep, rule=None, format=None):
         "narrow loads": facts["loads"] < loads,
         "narrow stores": facts["stores"] < stores,
         "spills": facts["spilled"] > 0,
-        "too many registers": facts["registers"] > MOST_REGISTERS,
         "inexact arithmetic": facts["inexact"],
         "fp32 scalars": rounded or (format == "F64" and "arith.truncf" in source),
         "unordered ticket": sweep != "upload" and not facts["ordered"],

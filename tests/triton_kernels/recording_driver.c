@@ -1,0 +1,32 @@
+// Stands in for libcuda: it loads nothing and runs nothing, and reports each launch.
+#include <stdint.h>
+
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+} LaunchConfig;  // the start of CUlaunchConfig
+
+void (*on_launch)(const char* name, unsigned programs, unsigned threads, void* stream, void** args);
+int modules_loaded;
+
+int cuLaunchKernelEx(const LaunchConfig* config, void* function, void** args, void** extra) {
+  if (on_launch) on_launch(function, config->grid[0], config->block[0], config->stream, args);
+  return 0;
+}
+
+int cuModuleLoadData(void** module, const void* image) {
+  *module = &modules_loaded;
+  ++modules_loaded;
+  return 0;
+}
+
+int cuModuleGetFunction(const void** function, void* module, const char* name) {
+  *function = name[0] == 'u' ? "upload" : "sweep";
+  return 0;
+}
+
+int cuCtxGetCurrent(void** context) { return *context = &modules_loaded, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int device) { return *value = 49152, 0; }
+int cuFuncGetAttribute(int* value, int attribute, void* function) { return *value = 1024, 0; }
+int cuPointerGetAttribute(uint64_t* value, int attribute, uint64_t at) { return *value = at, 0; }

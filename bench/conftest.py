@@ -1,4 +1,5 @@
 import pytest
+import step_report
 import update_report
 
 
@@ -13,6 +14,9 @@ def pytest_addoption(parser):
     add("--dtypes", default="float32,bfloat16", help="update: the weights' dtypes")
     add("--cases", default="", help="update: from bench/contenders.py; all by default")
     add("--contenders", default="", help="update: such as native,copy; all by default")
+    add("--tasks", default="resnet20,gpt,long-gpt", help="step: from bench/steps.py")
+    add("--ways", default="", help="step: from bench/steps.py; all by default")
+    add("--seconds", default=10, type=float, help="step: how long to time each way")
 
 
 RESULTS = pytest.StashKey[list]()
@@ -31,5 +35,6 @@ def pytest_runtest_call(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    if rows := update_report.rows_of(config.stash.get(RESULTS, [])):
-        terminalreporter.write_line(update_report.table(rows))
+    for report in (update_report, step_report):
+        if rows := report.rows_of(config.stash.get(RESULTS, [])):
+            terminalreporter.write_line(report.table(rows))

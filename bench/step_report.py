@@ -1,0 +1,52 @@
+"""Turns the results of bench/test_step.py into ratios: `python bench/step_report.py FILE.json`."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Row:
+    task: str
+    way: str
+    rounds: int
+    seconds: float  # the median
+    time_ratio: float  # to eager SGD, timed between this way's rounds
+    peak_bytes: int
+    memory_ratio: float
+
+
+def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
+    """`benchmarks` is the list of that name in pytest-benchmark's JSON."""
+    results = [(b["extra_info"], b["stats"]) for b in benchmarks]
+    return [
+        Row(
+            info["task"],
+            info["way"],
+            stats["rounds"],
+            stats["median"],
+            stats["median"] / info["sgd_seconds"],
+            info["peak_bytes"],
+            info["peak_bytes"] / info["sgd_peak_bytes"],
+        )
+        for info, stats in results
+        if "sgd_peak_bytes" in info
+    ]
+
+
+def table(rows: Iterable[Row]) -> str:
+    header = "| task | way | rounds | ms | × SGD's time | peak MiB | × SGD's memory |"
+    lines = [
+        f"| {row.task} | {row.way} | {row.rounds} | {row.seconds * 1e3:.1f} | {row.time_ratio:.2f} "
+        f"| {row.peak_bytes / 2**20:.1f} | {row.memory_ratio:.2f} |"
+        for row in rows
+    ]
+    return "\n".join([header, "|---|---|--:|--:|--:|--:|--:|", *lines])
+
+
+if __name__ == "__main__":
+    contents = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8-sig"))
+    print(table(rows_of(contents["benchmarks"])))

@@ -1,4 +1,4 @@
-"""Turns the results of bench/test_update.py into ratios: `python bench/update_report.py FILE.json`."""
+"""Turns the results of test_update.py into ratios: `python bench/update_report.py FILE.json`."""
 
 import json
 import sys
@@ -58,7 +58,8 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
 
 def table(rows: Iterable[Row]) -> str:
     lines = [
-        "| model | dtype | case | contender | ms | × torch's fused | of copy bandwidth | state MB | temporary MB |",
+        "| model | dtype | case | contender | ms | × torch's fused |"
+        " of copy bandwidth | state MB | temporary MB |",
         "|---|---|---|---|--:|--:|--:|--:|--:|",
     ]
     for row in rows:

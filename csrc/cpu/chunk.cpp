@@ -7,6 +7,13 @@
 namespace sgdhess {
 namespace {
 
+// On x86 the baseline serves only processors from before 2013, and would double the build time.
+#if defined(__x86_64__) && !defined(__AVX2__)
+constexpr bool kWorthSpecializing = false;
+#else
+constexpr bool kWorthSpecializing = true;
+#endif
+
 // Buffers and coefficients come by value: the stores below could alias anything behind a reference.
 template <class Element, class T>
 __attribute__((noinline)) Sums sweep_range(const Buffers buffers,
@@ -26,7 +33,7 @@ __attribute__((noinline)) Sums sweep_range(const Buffers buffers,
   };
 
   // Assigning what is already so gives the usual settings loops of their own, with few branches.
-  if (!buffers.second && c.retreat == 0) {
+  if (kWorthSpecializing && !buffers.second && c.retreat == 0) {
     Buffers usual_buffers = buffers;
     Coefficients<Real> usual = c;
     usual_buffers.second = nullptr;

@@ -7,14 +7,34 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from .. import tensor_parallel
 from ..ledger import scalar_dtype
 from ..sharding import Ranks, is_sharded, local_operand, shard_count
 from ..torch_private import autograd as private
+from ..torch_private.distributed import FSDP2_NODE, SYNC_BATCH_NORM_NODE
 from ..torch_private.nodes import receives_float16
 from ..torch_private.optim import norm_of_each
+from . import repairs
 from .graph import differentiable_gradients
 from .product import Tensors, float16_scale, product, scaled
 from .walk import nodes_behind
+
+repairs._REPLACEMENTS.update(tensor_parallel.REPLACEMENTS)
+_HIDDEN_COLLECTIVES = {
+    SYNC_BATCH_NORM_NODE: (
+        "SyncBatchNorm's backward sums across ranks outside autograd, so the Hessian term would "
+        "miss it. Use BatchNorm or GroupNorm, or lookahead=True with a plain backward()."
+    ),
+    FSDP2_NODE: (
+        "The loss passes through a fully_shard (FSDP2) module, which frees its weights before the "
+        "Hessian term is done with them. Use sgdhess_fused.shard(model), or lookahead=True."
+    ),
+}
+NO_PARAMETER_USED = (
+    "The loss depends on none of this optimizer's parameters as far as autograd can see. "
+    "Build the optimizer after wrapping, moving or replacing the model's parameters. "
+    "Reentrant checkpointing hides them too: use sgdhess_fused.checkpoint."
+)
 
 
 class Term(Protocol):
@@ -54,7 +74,7 @@ class CorrectedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # Under create_graph=True this is just the loss: another optimizer's `correct` may be asking.
+        # Under create_graph=True this is just the loss: another optimizer may be asking.
         if torch.is_grad_enabled():
             return None, None, upstream, *[None] * ctx.count
         ctx.term.begin_backward()
@@ -76,6 +96,8 @@ def _survey(loss: Tensor, params: Sequence[Tensor], term: Term) -> Survey:
     for node in nodes_behind([loss]):
         if private.kind(node) == private.LEAF_NODE:
             leaves.add(id(private.leaf_of(node)))
+        elif reason := _HIDDEN_COLLECTIVES.get(private.kind(node)):
+            raise RuntimeError(reason)
         elif getattr(getattr(node, "term", None), "owner", None) is term.owner:
             raise RuntimeError(
                 "This loss already went through correct(), so its Hessian term would count twice. "
@@ -86,7 +108,7 @@ def _survey(loss: Tensor, params: Sequence[Tensor], term: Term) -> Survey:
     return Survey(used, len(leaves) > len(used), has_float16)
 
 
-def _squared_norm(grads: Tensors, params: Sequence[Tensor], like: Tensor) -> Tensor:
+def gradient_squared_norm(grads: Tensors, params: Sequence[Tensor], like: Tensor) -> Tensor:
     """‖g‖², or for sharded parameters a number whose mean over the ranks is ‖g‖²."""
     present = [(g.detach(), p) for g, p in zip(grads, params, strict=True) if g is not None]
     dtype = scalar_dtype(like.device)
@@ -125,11 +147,7 @@ def corrected_loss(loss: Tensor, params: Sequence[Tensor], term: Term) -> Tensor
 
     survey = _survey(loss, params, term)
     if not survey.params:
-        raise RuntimeError(
-            "The loss depends on none of this optimizer's parameters as far as autograd can see. "
-            "Build the optimizer after wrapping, moving or replacing the model's parameters. "
-            "Reentrant checkpointing hides them too: use sgdhess_fused.checkpoint."
-        )
+        raise RuntimeError(NO_PARAMETER_USED)
     # Sending c·d through the gradients' graph costs no extra pass, but it has one c for all, gives
     # other optimizers' parameters a Hessian term too, and cannot be scaled apart from g.
     if not (survey.has_other_leaves or survey.has_float16):
@@ -141,7 +159,7 @@ def corrected_loss(loss: Tensor, params: Sequence[Tensor], term: Term) -> Tensor
 
 def _folded(loss: Tensor, params: list[Tensor], term: Term, ratio: Tensor | float) -> Tensor:
     grads = differentiable_gradients(loss, params)
-    squared_norm = _squared_norm(grads, params, loss) if term.wants_squared_norm else None
+    squared_norm = gradient_squared_norm(grads, params, loss) if term.wants_squared_norm else None
     curved = [
         i for i, g in enumerate(grads) if term.wants_product and g is not None and g.requires_grad
     ]
@@ -166,7 +184,7 @@ def _outright(loss: Tensor, survey: Survey, term: Term) -> Tensor:
             grads = differentiable_gradients(loss, params, seed)
         squared_norm = None
         if term.wants_squared_norm:
-            squared_norm = _squared_norm(grads, params, loss)
+            squared_norm = gradient_squared_norm(grads, params, loss)
             squared_norm = squared_norm / _plain(seed).to(squared_norm).square()
 
         hvps: Tensors = [None] * len(params)
@@ -176,10 +194,12 @@ def _outright(loss: Tensor, survey: Survey, term: Term) -> Tensor:
             if survey.has_float16 and any(d is not None for d in directions):
                 scale = float16_scale(directions)
                 directions, unscale = scaled(directions, scale), unscale / scale.to(unscale.device)
-            hvps = product(grads, params, directions, retain_graph=True)
+            with private.gradient_hooks_muted(params):  # they will see the sum
+                hvps = product(grads, params, directions, retain_graph=True)
         term.record(squared_norm)
         return [
-            _weighted(h, ratio, unscale) for h, ratio in zip(hvps, term.ratios(params), strict=True)
+            weighted_product(h, ratio, unscale)
+            for h, ratio in zip(hvps, term.ratios(params), strict=True)
         ]
 
     return CorrectedLoss.apply(term, backward, loss, *params)
@@ -189,7 +209,7 @@ def _on(ratio: Tensor | float, like: Tensor) -> Tensor | float:
     return ratio.to(like.device) if isinstance(ratio, Tensor) else ratio
 
 
-def _weighted(hvp: Tensor | None, ratio: Tensor | float, unscale: Tensor) -> Tensor | None:
+def weighted_product(hvp: Tensor | None, ratio: Tensor | float, unscale: Tensor) -> Tensor | None:
     if hvp is None or (not isinstance(ratio, Tensor) and ratio == 0):
         return None
     wide = hvp.to(torch.promote_types(hvp.dtype, torch.float32))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..sharding import Ranks, local
+from ..tensor_parallel import refuse_unrepaired
 from ..torch_private.nodes import receives_float16
 from .graph import autocast_disabled, check_gradient_graph
 from .walk import nodes_behind
@@ -13,7 +14,7 @@ from .walk import nodes_behind
 Tensors = Sequence[Tensor | None]
 
 # A step of 1e-6 vanishes in fp16. So d is scaled until its largest element is about this: large
-# enough for the small ones to keep their bits, small enough to change activations by their own size.
+# enough for the small ones to keep their bits, small enough not to overflow activations.
 FLOAT16_PEAK = 2.0**-4
 # A loss scale beyond this is taken out of d, or it would overflow h before the scaler saw it in g.
 LARGEST_LOSS_SCALE = 2.0**24
@@ -66,10 +67,12 @@ def drop_in_product(
     grads: Tensors, params: Sequence[Tensor], directions: Tensors, loss_scale: Tensor | None
 ) -> tuple[list[Tensor | None], Tensor | None]:
     """H·d after `backward(create_graph=True)`, and how many times too large it is."""
+    nodes = list(nodes_behind(grads))
+    refuse_unrepaired(grads, nodes)
     check_gradient_graph(grads)
     if all(d is None for d in directions):
         return [None] * len(params), None
-    if not any(map(receives_float16, nodes_behind(grads))):
+    if not any(map(receives_float16, nodes)):
         if loss_scale is None:
             return product(grads, params, directions, retain_graph=False), None
         factor = (LARGEST_LOSS_SCALE / loss_scale).clamp(max=1)

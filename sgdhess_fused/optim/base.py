@@ -11,8 +11,8 @@ from torch.optim.optimizer import ParamsT
 from .. import backends
 from ..hessian.correction import corrected_loss
 from ..plan import Group, Rule, Signal, Step
-from ..torch_private.optim import UnscalesItself, uncompiled
-from . import checks, loading, options, parallel, ways
+from ..torch_private.optim import UnscalesItself, profiled, uncompiled
+from . import capture, checks, loading, options, parallel, ways
 from .corrections import Corrections, Term
 from .displacement import displacements
 from .engine import Engine
@@ -70,6 +70,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         return list(chain.from_iterable(group["params"] for group in self.param_groups))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._refuse_if_captured("a new parameter group")
         first = self.param_groups[0] if self.param_groups else self.defaults
         if isinstance(param_group, dict):
             for name in first.keys() & options.WHOLE_OPTIMIZER:
@@ -87,6 +88,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         options.refuse_options_of_other_rules(group, self.defaults, type(self).__name__)
         self._read_groups([first, group])
         options.number("lr", group["lr"])  # the one time that a device's lr is worth a wait
+        parallel.check_new_group(self, group["params"])
         start = len(self._params()) - len(group["params"])
         for index, param in enumerate(group["params"], start):
             if param.requires_grad or param.is_complex() or param.layout != torch.strided:
@@ -109,35 +111,39 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         Use `optimizer.correct(loss).backward()` in place of `loss.backward()`. `weight` multiplies
         this call's term: correcting one micro-batch in four with weight=4 keeps it unbiased.
         """
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise ValueError(
-                f"correct() needs a scalar loss tensor, not {got}. Reduce it, as with mean()."
-            )
+        checks.check_loss(loss)
+        weight, groups = self._read_for_correct(weight)
+        if not (torch.is_grad_enabled() and loss.requires_grad):
+            return loss
+        params = self._params()
+        term = self._new_term(params, weight, groups)
+        with profiled("correct"):
+            corrected = corrected_loss(loss, params, term)
+        self._corrections.outstanding.add(term.number)
+        return corrected
+
+    def _read_for_correct(self, weight: float) -> tuple[float, list[Group]]:
         weight = options.number("weight", weight)
         groups = self._read_groups(self.param_groups)
         if any(group.nesterov for group in groups):
             raise RuntimeError(
-                "correct() cannot serve nesterov=True, which needs the gradient without the Hessian "
-                "term. Use loss.backward(create_graph=True), or nesterov=False."
+                "correct() cannot serve nesterov=True, which needs the gradient without the "
+                "Hessian term. Use loss.backward(create_graph=True), or nesterov=False."
             )
         if self.param_groups[0]["lookahead"]:
             raise RuntimeError(
-                "Both correct() and lookahead=True supply the Hessian term. Keep one: lookahead=True "
-                "needs only a plain loss.backward()."
+                "Both correct() and lookahead=True supply the Hessian term. Keep one: "
+                "lookahead=True needs only a plain loss.backward()."
             )
-        if not (torch.is_grad_enabled() and loss.requires_grad):
-            return loss
+        return weight, groups
 
-        params, corrections = self._params(), self._corrections
+    def _new_term(self, params: list[Tensor], weight: float, groups: list[Group]) -> Term:
+        corrections = self._corrections
         parallel.check_correct(params)
         if corrections.keys and all(param.grad is None for param in params):
             corrections.forget_arrivals()  # model.zero_grad() threw them away
         members = [group["params"] for group in self.param_groups]
-        term = Term(corrections, self.rule, groups, members, self.state, weight)
-        corrected = corrected_loss(loss, params, term)
-        corrections.outstanding.add(term.number)
-        return corrected
+        return Term(corrections, self.rule, groups, members, self.state, weight)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -154,7 +160,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
 
         Args:
             closure: computes the loss and its gradients.
-            hvps: H·d for `displacements()`, in that order and without any loss scale; None for zero.
+            hvps: H·d for `displacements()`, in that order, with no loss scale; None for zero.
         """
         try:
             loss = None
@@ -171,6 +177,8 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
     def _step(self, hvps: Iterable[Tensor | None] | None) -> None:
         first, params = self.param_groups[0], self._params()
         parallel.check_step(params)
+        if capturing := capture.is_capturing():
+            capture.check_capturable(self.param_groups, self.defaults)
         grads = [param.grad for param in params]
         step = Step(
             self.rule,
@@ -195,10 +203,23 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         self._engine.run(step, signals, self.param_groups, params, self.state)
 
         self._corrections.end_step(self.rule, step.groups)
+        if capturing:
+            self.param_groups[:] = [
+                capture.CapturedGroup(g, self.defaults) for g in self.param_groups
+            ]
         if has_graph:  # the graph holds the parameter, which holds the graph
             for param, grad in zip(params, grads, strict=True):
                 if grad is not None and grad.requires_grad:
                     param.grad = grad.detach()
+
+    def release_graphs(self) -> None:
+        """Declare that no CUDA graph captured so far will be replayed, which frees the options."""
+        self._engine.captured.clear()
+        self.param_groups[:] = map(dict, self.param_groups)
+
+    def _refuse_if_captured(self, action: str) -> None:
+        if self._engine.captured:
+            raise RuntimeError(f"A captured CUDA graph would not see {action}. {capture.RELEASE}")
 
     def _allow_blank_step(self, step: Step, signals: dict[Signal, Tensor]) -> None:
         """To make a fresh optimizer's state, torch.distributed.checkpoint steps with lr = g = 0."""
@@ -214,7 +235,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
 
     @torch.no_grad()
     def displacements(self) -> list[Tensor]:
-        """The last step d: a new tensor like each parameter, in group order; zeros before a step."""
+        """The last step d, a new tensor like each parameter, in group order; at first zeros."""
         params = self._params()
         steps = displacements(SCHEMAS[self.rule], self.state, params)
         return [
@@ -226,8 +247,8 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         """Device scalars of the last step that was not skipped; reading them is the only wait.
 
         `momentum_norm` (before the clip), `clip_factor`, `eta`, `alpha` (the weight of g in m) and
-        `skips`. Groups after the first add `eta_1`, `alpha_1` and so on. Parameters on several
-        devices or ranks have a `momentum_norm` only if the step needed one.
+        `skips`. Groups after the first add `eta_1`, `alpha_1` and so on. Sharded parameters
+        have a `momentum_norm` only if the step needed one.
         """
         return self._engine.stats(len(self.param_groups), self._params()[0].device)
 
@@ -239,7 +260,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint of this class, of torch's SGD (AdamHess: AdamW) or of the authors' class.
+        """Load a checkpoint of this class, torch's SGD (AdamHess: AdamW) or the authors' class.
 
         As in torch, the checkpoint's options replace the optimizer's; `backend` alone stays.
         """
@@ -247,9 +268,10 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
             raise TypeError(
                 f"Expected the result of state_dict(), not a {type(state_dict).__name__}."
             )
+        self._refuse_if_captured("the loaded state")
         loaded: dict[str, Any] = {}
 
-        # As the innermost hooks, these see what the user's pre-hooks made and precede the post-hooks.
+        # As the innermost hooks, these follow the user's pre-hooks and precede their post-hooks.
         def read(_: object, checkpoint: dict[str, Any]) -> dict[str, Any]:
             groups = loading.read_groups(checkpoint, self.param_groups, self.rule)
             self._read_groups(groups)

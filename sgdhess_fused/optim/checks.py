@@ -15,6 +15,14 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 Namer = Callable[[int], str]
 
 
+def check_loss(loss: object) -> None:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(
+            f"correct() needs a scalar loss tensor, not {got}. Reduce it, as with mean()."
+        )
+
+
 def namer(groups: Sequence[Mapping[str, Any]]) -> Namer:
     """Names a parameter, by its place among all of them, as the user would know it."""
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ..plan import LEAST_TAKE, Group, Rule
-from ..torch_private.optim import version_of
+from ..torch_private.autograd import version
+from ..torch_private.optim import profiled
+from .capture import is_capturing
 from .displacement import displacements
 from .state import SCHEMAS, Entry
 
@@ -19,7 +21,7 @@ def fold_key(rule: Rule, group: Group) -> Key:
     """The options that a group's c depends on."""
     if rule is not Rule.ADAPTIVE:
         return (group.correction * group.keep / max(group.take, LEAST_TAKE),)
-    lr = (id(group.lr), version_of(group.lr)) if isinstance(group.lr, Tensor) else group.lr
+    lr = (id(group.lr), version(group.lr)) if isinstance(group.lr, Tensor) else group.lr
     return group.correction, lr, group.K, group.w
 
 
@@ -60,7 +62,8 @@ class Term:
         state: Mapping[Tensor, Entry],
         weight: float,
     ) -> None:
-        self.owner = self.corrections = corrections
+        self.owner: object = corrections
+        self.corrections = corrections
         self.rule, self.groups, self.state, self.weight = rule, groups, state, weight
         self.group_of = {id(p): number for number, params in enumerate(members) for p in params}
         self.keys = [fold_key(rule, group) for group in groups]
@@ -70,7 +73,8 @@ class Term:
         self.number = corrections.issued = corrections.issued + 1
 
     def directions(self, params: Sequence[Tensor], factor: Tensor) -> list[Tensor | None]:
-        return displacements(SCHEMAS[self.rule], self.state, params, factor)
+        with profiled("directions"):
+            return displacements(SCHEMAS[self.rule], self.state, params, factor)
 
     def ratios(self, params: Sequence[Tensor]) -> list[Tensor | float]:
         ratios: list[Tensor | float] = []
@@ -105,7 +109,7 @@ class Term:
             for p, e in zip(params, entries, strict=True)
         ):
             return True
-        if not all("step" in entry for entry in entries):
+        if not all("step" in entry for entry in entries) or is_capturing():
             return False
         everyone = {id(p): e for p, e in self.state.items() if "step" in e}
         scalars = [

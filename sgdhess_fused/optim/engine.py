@@ -10,8 +10,8 @@ from .. import backends
 from ..ledger import Column, Ledger, Total, scalar_dtype
 from ..plan import Operands, Runner, Signal, Step
 from ..sharding import PLAIN_TYPES, local, local_operand
-from ..torch_private.optim import Likeness
-from . import checks
+from ..torch_private.optim import Likeness, profiled
+from . import capture, checks
 from .state import Entry, Schema
 from .store import STATISTICS, Groups, Store
 
@@ -27,6 +27,7 @@ class Engine:
         self._written: list[Tensor] = []
         self._quiet_signals: list[Tensor] = []
         self._took_norm = False
+        self.captured: list[object] = []  # owners of the memory that CUDA graphs point into
         self._statistics = torch.tensor([skips, 0.0, 1.0], dtype=torch.float64) if skips else None
 
     @property
@@ -41,7 +42,8 @@ class Engine:
         params: list[Tensor],
         state: dict[Tensor, Entry],
     ) -> None:
-        store = self._prepare(step, groups, params, state)
+        with profiled("prepare"):
+            store = self._prepare(step, groups, params, state)
         if store is None:
             return
         step.spread = len(store.plans) > 1 or store.ranks.size > 1
@@ -51,12 +53,18 @@ class Engine:
             runner.run(step, _with_signals(quiet, signals))
             for runner, quiet in zip(self._runners, self._quiet_signals, strict=True)
         ]
-        for run in runs:
-            next(run)
-        if step.spread and step.needs_sums:
-            _join_sums(store, signals)
-        for run in runs:
-            next(run, None)
+        with profiled("update"):
+            for run in runs:
+                next(run)
+            if step.spread and step.needs_sums:
+                with profiled("join_sums"):
+                    _join_sums(store, signals)
+            for run in runs:
+                next(run, None)
+        if capture.is_capturing():
+            self.captured.append((store, self._runners, self._quiet_signals))
+            # What these runners set up was only recorded, not done; an eager step needs its own.
+            self._operands = None
         self._took_norm = step.needs_sums
         # Kernels write behind autograd's back; a graph that saved the old weights must notice.
         torch.autograd.graph.increment_version(self._written)
@@ -82,6 +90,7 @@ class Engine:
         self._operands = None
         active = [i for i, grad in enumerate(grads) if grad is not None]
         if store is None or not current or not set(store.stateless).isdisjoint(active):
+            self._check_state_may_move()
             store = self._store = Store(self._schema, groups, state, active, self._statistics)
             self._quiet_signals = [_quiet_signals(plan.device) for plan in store.plans]
         if not store.plans:
@@ -97,6 +106,18 @@ class Engine:
             self._written += [local(param) for param in self._written]
         self._operands = Likeness(step.grads), Likeness(step.hvps)
         return store
+
+    def _check_state_may_move(self) -> None:
+        if capture.is_capturing():
+            raise RuntimeError(
+                "This step has state to set up, and a CUDA graph would redo that at each replay. "
+                "Take a step outside the capture first, also after load_state_dict()."
+            )
+        if self.captured:
+            raise RuntimeError(
+                "The parameters or their state changed, and a captured CUDA graph still points at "
+                f"the old ones. {capture.RELEASE}"
+            )
 
     def stats(self, group_count: int, device: torch.device) -> dict[str, Tensor]:
         totals = Ledger(0, device).totals

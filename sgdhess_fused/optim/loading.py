@@ -96,8 +96,8 @@ def read_state(
     ]
     if strays := checkpoint["state"].keys() - {member[0] for member in members}:
         raise ValueError(
-            f"The checkpoint has state for {sorted(map(repr, strays))[:3]}, which its groups do not "
-            "list. Save it again with state_dict(); JSON, for one, turns the keys into strings."
+            f"The checkpoint has state for {sorted(map(repr, strays))[:3]}, which its groups do "
+            "not list. Save it again with state_dict(); JSON, for one, turns the keys into strings."
         )
 
     state = {}

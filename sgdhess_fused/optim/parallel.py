@@ -1,20 +1,17 @@
-"""What each of torch's data-parallel wrappers allows. Nothing tells an optimizer it is in one."""
+"""What each of torch's data-parallel wrappers allows, and the remedy where it does not."""
 
-import gc
 import inspect
 import sys
 import warnings
-import weakref
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from ..sharding import Ranks, is_sharded
 from ..torch_private import distributed as private
+from .wrappers import NO_TERM_FROM_BACKWARD, wrappers
 
 _SHARD_INSTEAD = (
     "For the exact term, use sgdhess_fused.shard(model) and optimizer.correct(loss).backward(). "
@@ -22,44 +19,21 @@ _SHARD_INSTEAD = (
 )
 
 
-class _Wrappers:
-    """Every live DistributedDataParallel, those inside the composable `replicate` too."""
-
-    def __init__(self) -> None:
-        self._live: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-        # The hook misses wrappers that are older than it, copied or unpickled. A search of the
-        # heap finds those, but is too slow to repeat more than once for each optimizer.
-        self.needs_search = True
-        register_module_module_registration_hook(self._notice)
-
-    def _notice(self, parent: torch.nn.Module, name: str, child: object) -> None:
-        if isinstance(parent, DistributedDataParallel):
-            self._live.add(parent)
-
-    def around(self, params: Sequence[Tensor]) -> list[DistributedDataParallel]:
-        if self.needs_search:
-            self._live.update(
-                o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)
-            )
-            self.needs_search = False
-        ours = set(map(id, params))
-        return [
-            wrapper
-            for wrapper in self._live
-            if hasattr(wrapper, "reducer") and not ours.isdisjoint(map(id, wrapper.parameters()))
-        ]
-
-
-_wrappers = _Wrappers()
-
-
 def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 def check_new_optimizer() -> None:
-    _wrappers.needs_search = True
+    wrappers.search_again()
     _refuse_zero_redundancy()
+
+
+def check_new_group(optimizer: torch.optim.Optimizer, params: Sequence[Tensor]) -> None:
+    wrappers.serve(optimizer)
+    if _is_distributed():
+        _refuse_hidden_shards(params)
+        for wrapper in wrappers.around(params):
+            wrappers.explain_create_graph(wrapper, wrapper.module, params)
 
 
 def check_step(params: Sequence[Tensor]) -> None:
@@ -79,12 +53,8 @@ def check_term_from_backward(params: Sequence[Tensor]) -> None:
 
 
 def check_drop_in(params: Sequence[Tensor]) -> None:
-    if _is_distributed() and _wrappers.around(params):
-        raise RuntimeError(
-            "Under DistributedDataParallel, backward() cannot supply the Hessian term, even with "
-            "create_graph=True: g is averaged over the ranks but H·d would not be. Use "
-            "optimizer.correct(loss).backward(), or lookahead=True with a plain backward()."
-        )
+    if _is_distributed() and wrappers.around(params):
+        raise RuntimeError(NO_TERM_FROM_BACKWARD)
 
 
 def check_correct(params: Sequence[Tensor]) -> None:
@@ -92,7 +62,7 @@ def check_correct(params: Sequence[Tensor]) -> None:
         return
     _refuse_hidden_shards(params)
     check_term_from_backward(params)
-    for wrapper in _wrappers.around(params):
+    for wrapper in wrappers.around(params):
         if wrapper.static_graph:
             raise RuntimeError(
                 "correct() cannot run under DistributedDataParallel(static_graph=True), which "
@@ -113,7 +83,7 @@ def mean_over_ranks(total: Tensor, count: int, params: Sequence[Tensor]) -> Tens
     sums = torch.stack([total, torch.full_like(total, count)])
     groups = {
         tuple(dist.get_process_group_ranks(wrapper.process_group)): wrapper.process_group
-        for wrapper in _wrappers.around(params)
+        for wrapper in wrappers.around(params)
     }
     if len(groups) > 1:
         raise RuntimeError(

@@ -60,14 +60,14 @@ class SGDHess(HessianOptimizer):
         if nesterov and not number("momentum", momentum):
             raise ValueError("nesterov=True needs a momentum above 0.")
         defaults = dict(
-            lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov,
-            max_norm=max_norm, correction=correction, maximize=maximize, backend=backend,
-            skip_nonfinite=skip_nonfinite, kahan=kahan, lookahead=lookahead,
+            lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
+            nesterov=nesterov, max_norm=max_norm, correction=correction, maximize=maximize,
+            backend=backend, skip_nonfinite=skip_nonfinite, kahan=kahan, lookahead=lookahead,
         )  # fmt: skip
         super().__init__(params, defaults)
         if clip:
             warnings.warn(
-                "clip=True changes nothing, here or in the authors' code. max_norm clips the momentum.",
+                "clip=True changes nothing, as in the authors' code. max_norm clips the momentum.",
                 stacklevel=2,
             )
 

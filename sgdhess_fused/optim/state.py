@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Schema:
     def direction(self, entry: Entry) -> Tensor:
         """The last step d is `step_scale` times this."""
         if self is not ADAM_SCHEMA:
-            return entry.get(self.second, entry[self.momentum])
+            return entry[self.second if self.second in entry else self.momentum]
         direction = torch.empty_like(entry[self.momentum])
         denominator = torch.sqrt(local(entry[self.second]), out=local(direction)).add_(
             entry["step_eps"]
@@ -65,7 +66,7 @@ SCHEMAS = {
 }
 
 
-def key_of(place: Column | Total) -> str:
+def key_of(place: IntEnum) -> str:
     return place.name.lower()
 
 

@@ -103,7 +103,7 @@ class Store:
 
     def _arrays(self) -> list[Tensor]:
         # One scalar stands for all: code that offloads state through `.data` moves every tensor.
-        arrays = [*self._members, *starmap(getitem, self._buffers), *self._views[:1]]
+        arrays: list[Any] = [*self._members, *starmap(getitem, self._buffers), *self._views[:1]]
         return list(map(local, arrays)) if self._sharded else arrays
 
     def _check(

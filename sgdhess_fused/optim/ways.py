@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..hessian.product import drop_in_product
 from ..plan import Rule, Signal, Step
+from ..torch_private.optim import profiled
 from . import parallel
 from .corrections import Corrections, fold_key
 from .displacement import any_moved, displacements
@@ -97,13 +98,13 @@ def _take_drop_in(
     parallel.check_drop_in(params)
     if Signal.FOUND_INF in signals and Signal.GRAD_SCALE not in signals:
         raise RuntimeError(
-            "After scaler.unscale_(), the graph of backward(create_graph=True) still holds the loss "
-            "scale but the optimizer is no longer told it. Leave unscale_() out, or use "
+            "After scaler.unscale_(), the graph of backward(create_graph=True) still holds the "
+            "loss scale but the optimizer is no longer told it. Leave unscale_() out, or use "
             "scaler.scale(optimizer.correct(loss)).backward()."
         )
     directions = displacements(SCHEMAS[step.rule], state, params)
-    step.hvps, scale = drop_in_product(
-        step.grads, params, directions, signals.get(Signal.GRAD_SCALE)
-    )
+    with profiled("product"):
+        loss_scale = signals.get(Signal.GRAD_SCALE)
+        step.hvps, scale = drop_in_product(step.grads, params, directions, loss_scale)
     if scale is not None:
         signals[Signal.HVP_SCALE] = scale

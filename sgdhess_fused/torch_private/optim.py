@@ -1,6 +1,7 @@
 """Private APIs of torch.optim, torch.amp and torch.compile."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +15,9 @@ def uncompiled(function: Function) -> Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
-def version_of(tensor: Tensor) -> int:
-    """A count of the tensor's in-place changes."""
-    return tensor._version
+def profiled(phase: str) -> AbstractContextManager[Any]:
+    """A named range in torch.profiler. The public record_function is slow even when it is off."""
+    return torch._C._profiler._RecordFunctionFast(f"sgdhess::{phase}")
 
 
 def scaled_each(tensors: list[Tensor], factors: list[Tensor]) -> list[Tensor]:

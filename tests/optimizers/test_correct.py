@@ -167,6 +167,21 @@ def test_another_optimizers_parameters_get_a_plain_gradient():
     )
 
 
+@pytest.mark.parametrize("correction", [1.0, 0.5])  # with one c for all, and without
+def test_a_gradient_hook_sees_the_corrected_gradient_once(correction):
+    model = network()
+    groups = [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
+    optimizer = build("plain", [groups[0], groups[1] | {"correction": correction}])
+    train(model, optimizer, range(2), corrected)
+    grads = []
+    for _ in range(2):
+        optimizer.zero_grad()
+        corrected(optimizer, loss_at(model, 2))
+        grads.append(model[0].weight.grad)
+        model[0].weight.register_hook(lambda grad: grad / 4)
+    assert_same_weights(grads[1], grads[0] / 4)
+
+
 def test_two_optimizers_may_correct_one_loss():
     def run(nested):
         model = network()
@@ -292,7 +307,7 @@ def test_accumulating_with_and_without_a_graph():
         first(optimizer, loss_at(model, 2))
         second(optimizer, loss_at(model, 3))
         optimizer.step()
-        # Only the micro-batch that kept its graph has a Hessian term, as with correct() on it alone.
+        # Only the micro-batch that kept its graph has a Hessian term, as if corrected alone.
         for way, t in ((first, 2), (second, 3)):
             (corrected if way is drop_in else plain)(reference, loss_at(twin, t))
         reference.step()

@@ -116,7 +116,7 @@ def run_scenario(rule, backend, device, shared, groups, seed):
         if not any(optimizer.state.values()) and not any(
             g is not None and g.size for g in operands[0]
         ):
-            continue  # a first step with nothing in it leaves no trace, which the oracle does not model
+            continue  # an empty first step leaves no trace, which the oracle does not model
         optimizer.step(hvps=None if shared.get("lookahead") else hvps)
         oracle.step(*operands)
 

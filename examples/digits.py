@@ -1,0 +1,84 @@
+"""Trains ResNet-20 on scikit-learn's handwritten digits with SGDHess, then with torch's SGD."""
+
+import argparse
+import time
+
+import torch
+from resnet import resnet
+from torch import Tensor, nn
+
+from sgdhess_fused import SGDHess
+
+try:
+    from sklearn.datasets import load_digits
+    from tqdm import tqdm
+except ImportError as error:
+    raise SystemExit(f"This example needs {error.name}: pip install '.[demo]'") from None
+
+BATCH, HELD_OUT = 64, 400
+OPTIONS = {"lr": 0.05, "momentum": 0.9, "weight_decay": 5e-4}
+Split = tuple[Tensor, Tensor]
+
+
+def load(device: str) -> tuple[Split, Split]:
+    digits = load_digits()
+    order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
+    images = torch.tensor(digits.images, dtype=torch.float32)[order, None].to(device) / 8 - 1
+    labels = torch.tensor(digits.target)[order].to(device)
+    return (images[HELD_OUT:], labels[HELD_OUT:]), (images[:HELD_OUT], labels[:HELD_OUT])
+
+
+def train(model: nn.Module, optimizer: torch.optim.Optimizer, data: Split, epochs: int) -> None:
+    images, labels = data
+    batches = [b for _ in range(epochs) for b in torch.randperm(len(labels)).split(BATCH)]
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+    with tqdm(batches, desc=f"{type(optimizer).__name__:<7}", unit="step") as progress:
+        for batch in progress:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
+            if isinstance(optimizer, SGDHess):
+                loss = optimizer.correct(loss)  # the one line that differs
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, data: Split) -> float:
+    return (model.eval()(data[0]).argmax(1) == data[1]).float().mean().item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument(
+        "--backend", default="auto", choices=["auto", "native", "triton", "reference"]
+    )
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if args.epochs < 1:
+        parser.error("--epochs must be at least 1")
+
+    training, held_out = load(args.device)
+    rows = []
+    for name in ("SGDHess", "torch.optim.SGD"):
+        torch.manual_seed(args.seed)
+        model = resnet(20, channels=1).to(args.device)
+        optimizer: torch.optim.Optimizer
+        if name == "SGDHess":
+            optimizer = SGDHess(model.parameters(), backend=args.backend, **OPTIONS)
+        else:
+            optimizer = torch.optim.SGD(model.parameters(), fused=True, **OPTIONS)
+        start = time.perf_counter()
+        train(model, optimizer, training, args.epochs)
+        seconds = time.perf_counter() - start
+        backend = getattr(optimizer, "backend", "torch fused")
+        rows.append(f"{name:<17}{backend:<13}{accuracy(model, held_out):>8.1%}{seconds:>8.1f} s")
+    print(f"\nResNet-20, {args.epochs} epochs on {args.device}, {HELD_OUT} held-out digits")
+    print(f"{'optimizer':<17}{'backend':<13}{'accuracy':>8}{'time':>10}", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

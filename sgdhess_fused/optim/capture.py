@@ -1,0 +1,71 @@
+"""CUDA graphs. A replay never calls Python, so whatever the host passed at capture stays fixed.
+
+After a capture the groups therefore refuse a change that the graph would not see.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+RELEASE = "If the graph will not be replayed again, call optimizer.release_graphs() first."
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_read_at_replay(name: str, value: object) -> bool:
+    return name == "lr" and isinstance(value, Tensor) and not value.is_cpu
+
+
+def check_capturable(groups: Iterable[Mapping[str, Any]], names: Iterable[str]) -> None:
+    """A tensor that the host reads could be filled in place, unnoticed."""
+    for group in groups:
+        for name in names:
+            value = group[name]
+            parts = value if isinstance(value, tuple | list) else [value]
+            if any(isinstance(p, Tensor) for p in parts) and not is_read_at_replay(name, value):
+                raise RuntimeError(
+                    f"A CUDA graph would freeze the present value of the tensor {name}. Only lr is "
+                    "read at each replay, if it is a tensor on the GPU; pass the rest as numbers."
+                )
+
+
+class CapturedGroup(dict[str, Any]):
+    """A parameter group whose options are part of a CUDA graph."""
+
+    def __init__(self, group: Mapping[str, Any], names: Iterable[str]) -> None:
+        self.names = frozenset(names)
+        super().__init__({k: self._immutable(k, v) for k, v in group.items()})
+
+    def _immutable(self, name: str, value: Any) -> Any:
+        return tuple(value) if name in self.names and isinstance(value, list) else value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self.names:
+            super().__setitem__(name, value)
+        elif is_read_at_replay(name, self[name]):
+            self[name].fill_(value.reshape(()) if isinstance(value, Tensor) else value)
+        elif self._immutable(name, value) != self[name]:
+            remedy = (
+                "Build the optimizer with lr=torch.tensor(lr, device='cuda'), and capture again."
+                if name == "lr"
+                else "Keep it constant (for OneCycleLR and CyclicLR, cycle_momentum=False)."
+            )
+            raise RuntimeError(
+                f"A captured CUDA graph has {name}={self[name]!r} built in and would not see the "
+                f"change to {value!r}. {remedy} {RELEASE}"
+            )
+
+    def update(self, *others: Any, **options: Any) -> None:
+        for name, value in dict(*others, **options).items():
+            self[name] = value
+
+    def __ior__(self, other: Any) -> "CapturedGroup":  # type: ignore[override,misc]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # a copy is in no graph

@@ -1,0 +1,72 @@
+"""Pins what sgdhess_fused.torch_private.optim and .nodes expect of torch."""
+
+import pytest
+import torch
+
+from sgdhess_fused.torch_private import nodes, optim
+
+
+def test_uncompiled_code_is_not_traced():
+    @optim.uncompiled
+    def inner():
+        return torch.compiler.is_compiling()
+
+    assert torch.compile(lambda x: (x + 1, inner()), backend="eager")(torch.ones(1))[1] is False
+
+
+def test_profiled_names_a_range():
+    with torch.profiler.profile() as profiler, optim.profiled("phase"):
+        torch.ones(1)
+    assert "sgdhess::phase" in {event.name for event in profiler.events()}
+
+
+def test_foreach_operations():
+    tensors = [torch.full((4,), 1.5), torch.ones(1, dtype=torch.bfloat16)]
+    scaled = optim.scaled_each(tensors, [torch.tensor(2.0, dtype=torch.float64)] * 2)
+    torch.testing.assert_close(scaled, [2 * t for t in tensors])
+    norms = optim.norm_of_each(tensors, 2, torch.float64)
+    assert [(n.item(), n.dtype) for n in norms] == [(3, torch.float64), (1, torch.float64)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.double(),
+        lambda t: t.to("meta"),
+        lambda t: t[:1],
+        lambda t: t.t(),
+        lambda t: t[None],
+        lambda t: t.to_sparse(),
+        lambda t: t._neg_view(),
+        lambda t: torch.nn.Parameter(t, requires_grad=False),
+        lambda t: None,
+        lambda t: 1.0,
+    ],
+)
+@pytest.mark.parametrize("others", [[], [None]])
+def test_likeness_notices(change, others):
+    likeness = optim.Likeness([torch.ones(2, 2), *others])
+    assert likeness.matches([torch.zeros(2, 2), *others])
+    assert not likeness.matches([change(torch.ones(2, 2)), *others])
+    assert not likeness.matches([torch.ones(2, 2), *others, None])
+
+
+@pytest.mark.parametrize("unscaled", [False, True])
+def test_grad_scaler_hands_over_the_scale_and_the_overflow(unscaled):
+    class Probe(optim.UnscalesItself, torch.optim.SGD):
+        def step(self):
+            return self._scaler_signals()
+
+    x = torch.ones(1, requires_grad=True)
+    probe, scaler = Probe([x]), torch.amp.GradScaler("cpu", init_scale=8.0)
+    scaler.scale(x * torch.inf).backward()
+    if unscaled:
+        scaler.unscale_(probe)
+    assert scaler.step(probe) == (None if unscaled else 8, 1)
+    assert probe.step() == (None, None)
+
+
+def test_a_node_tells_its_dtype():
+    x = torch.ones(1, requires_grad=True)
+    assert nodes.receives_float16(x.half().grad_fn)
+    assert not nodes.receives_float16(x.half().float().grad_fn)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -85,7 +86,8 @@ def test_sdist_to_wheel_without_nvcc(checkout, python, tmp_path):
     packages = next(tmp_path.glob("env/lib/*/site-packages"))
     shipped = {path.name for path in (packages / "sgdhess_fused" / "kernels").glob("*.py")}
     assert shipped == {path.name for path in (ROOT / "kernels").glob("*.py")}
-    assert not (packages / "kernels").exists()
+    with zipfile.ZipFile(next(checkout.glob("dist/*.whl"))) as wheel:
+        assert all(name.startswith("sgdhess_fused") for name in wheel.namelist())
     assert run(python, "-c", ONE_STEP, cwd=tmp_path).stdout.startswith(f"native 2.25 {packages}")
     # From the checkout Python imports the sources, which must find the installed extension.
     report = run(python, "-m", "sgdhess_fused", cwd=checkout).stdout

@@ -1,0 +1,102 @@
+"""Everything `compile_loss` needs from torch's compiler and from DDP that is not promised to stay.
+
+tests/torch_private/test_private_compile.py pins each item. The compiler takes a second to import,
+so each function imports what it needs.
+"""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+# What `torch.compile` takes as its backend: a name, or a function of a graph and its inputs.
+Compiler = str | Callable[..., Callable[..., Any]]
+
+_STRICT_CAPTURE = dict(
+    allow_rnn=True,
+    optimize_ddp=False,  # inside a DDP's forward it would cut the graph into buckets
+    skip_nnmodule_hook_guards=False,  # or a hook that is added later would never run
+    specialize_float=True,
+)
+
+
+def captured(function: Callable[..., Any], compiler: Compiler) -> Callable[..., Any]:
+    """`function` as one graph of fixed shapes, captured anew when anything that it read changes."""
+    import torch._dynamo
+
+    # Dynamo keeps its graphs on the code object, and limits their number there.
+    copy = types.FunctionType(function.__code__.replace(), function.__globals__)
+    compiled = torch.compile(copy, backend=compiler, fullgraph=True, dynamic=False)
+
+    def call(*args: Any) -> Any:
+        with torch._dynamo.config.patch(_STRICT_CAPTURE):
+            return compiled(*args)
+
+    return call
+
+
+def capture_error() -> type[Exception]:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def too_many_graphs_error() -> type[Exception]:
+    from torch._dynamo.exc import FailOnRecompileLimitHit
+
+    return FailOnRecompileLimitHit
+
+
+def data_dependence_errors() -> tuple[type[Exception], ...]:
+    """What `traced` raises when a tensor's values would decide a number, a branch or a shape."""
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+
+
+def is_higher_order(target: object) -> bool:
+    """Whether a captured node runs graphs of its own, as a custom Function or a checkpoint does."""
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_collective(target: object) -> bool:
+    return any(part in getattr(target, "__module__", "") for part in ("c10d", "torch.distributed"))
+
+
+def traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+    """The operators that `function` runs, autograd's too. It is given stand-ins without data."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # Without a ShapeEnv, as make_fx would bring, .item() raises and does not become a symbol.
+    mode = FakeTensorMode()
+    stand_ins = [mode.from_tensor(t.detach().requires_grad_(t.requires_grad)) for t in inputs]
+    return make_fx(lambda *args: function(*args), tracing_mode="fake")(*stand_ins)
+
+
+def lowered(graph: GraphModule, inputs: Sequence[Tensor], compiler: Compiler) -> Callable[..., Any]:
+    """Compile a graph from `traced` for tensors like `inputs`, without running it."""
+    from torch._dynamo import lookup_backend
+    from torch._guards import TracingContext, tracing
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    # Inductor uses its cache on disk only if there is a ShapeEnv.
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    with tracing(TracingContext(mode)):
+        compiled = lookup_backend(compiler)(graph, list(inputs))  # type: ignore[arg-type]
+    return compiled.forward if isinstance(compiled, GraphModule) else compiled
+
+
+def as_ddp_forward(wrapper: Any, function: Callable[..., Tensor], batch: Sequence[Any]) -> Tensor:
+    """Run `function(*batch)` where a DistributedDataParallel would run its module."""
+    moved, _ = wrapper._pre_forward(*batch)
+    return wrapper._post_forward(function(*moved))
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)

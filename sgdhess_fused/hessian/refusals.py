@@ -69,7 +69,7 @@ def refuse_after_backward(node: Node) -> None:
     if kind == private.WEIGHT_NORM_NODE and not is_hooked(node):
         raise RuntimeError(f"torch's second derivative of weight_norm is wrong. {_TOO_LATE}")
     if kind == private.ONCE_DIFFERENTIABLE_NODE:
-        raise RuntimeError(_marked_once_differentiable("A custom Function's backward"))
+        raise RuntimeError(marked_once_differentiable("A custom Function's backward"))
     if operation := private.NODES_WITHOUT_FORMULA.get(kind):
         raise RuntimeError(f"torch has no second derivative for {operation}. {_REWRITE}")
     if kind == private.NOT_IMPLEMENTED_NODE:
@@ -91,10 +91,10 @@ def refuse_old_dtensor(tensors: Iterable[Tensor | None]) -> None:
 
 def refuse_if_once_differentiable(node: Node) -> None:
     if private.is_python_function(node) and private.is_once_differentiable(node):
-        raise RuntimeError(_marked_once_differentiable(node.name()))
+        raise RuntimeError(marked_once_differentiable(node.name()))
 
 
-def _marked_once_differentiable(subject: str) -> str:
+def marked_once_differentiable(subject: str) -> str:
     return f"{subject} is marked once_differentiable, so the Hessian term would miss it. {_REWRITE}"
 
 

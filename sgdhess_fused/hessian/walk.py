@@ -10,9 +10,14 @@ def nodes_behind(
     tensors: Iterable[Tensor | None], stop_at: Callable[[Node], bool] | None = None
 ) -> Iterator[Node]:
     """Yield once each node that `tensors` depend on, going no further than a `stop_at` node."""
-    pending = list(
-        dict.fromkeys(t.grad_fn for t in tensors if t is not None and t.grad_fn is not None)
-    )
+    roots = (t.grad_fn for t in tensors if t is not None and t.grad_fn is not None)
+    return nodes_from(roots, stop_at)
+
+
+def nodes_from(
+    roots: Iterable[Node], stop_at: Callable[[Node], bool] | None = None
+) -> Iterator[Node]:
+    pending = list(dict.fromkeys(roots))
     seen = set(pending)
     while pending:
         node = pending.pop()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import backends
+from ..hessian.audit import DropInAudit
 from ..hessian.correction import corrected_loss
 from ..plan import Group, Rule, Signal, Step
 from ..torch_private.optim import UnscalesItself, profiled, uncompiled
@@ -49,6 +50,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         parallel.check_new_optimizer()
         self._engine = Engine(SCHEMAS[self.rule], skips)
         self._corrections = Corrections()
+        self._audit = DropInAudit()
 
     def _read_group(self, group: Mapping[str, Any]) -> Group:
         """Check one group's options and put them in the terms that all rules share."""
@@ -198,7 +200,14 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
             checks.check_operands(params, grads, step.hvps, checks.namer(self.param_groups))
         given = hvps is not None
         ways.supply(
-            step, signals, params, self.state, self._corrections, given=given, has_graph=has_graph
+            step,
+            signals,
+            params,
+            self.state,
+            self._corrections,
+            self._audit,
+            given=given,
+            has_graph=has_graph,
         )
         self._engine.run(step, signals, self.param_groups, params, self.state)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ..hessian.audit import DropInAudit
 from ..hessian.product import drop_in_product
 from ..plan import Rule, Signal, Step
 from ..torch_private.optim import profiled
@@ -28,6 +29,7 @@ def supply(
     params: Sequence[Tensor],
     state: Mapping[Tensor, Entry],
     corrections: Corrections,
+    audit: DropInAudit,
     *,
     given: bool,
     has_graph: bool,
@@ -42,6 +44,7 @@ def supply(
         if not step.may_be_blank:
             parallel.check_term_from_backward(params)
         if has_graph:
+            audit.check(params)
             _take_drop_in(step, signals, params, state)
         elif any_moved(
             state, [p for p, g in zip(params, step.grads, strict=True) if g is not None]

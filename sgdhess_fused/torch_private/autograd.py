@@ -106,6 +106,13 @@ def is_once_differentiable(node: Any) -> bool:
     return is_marker(inspect.unwrap(node._forward_cls.backward, stop=is_marker))
 
 
+def is_foreign_once_differentiable(node_type: Any) -> bool:
+    """The same for a type of node, if its Function was defined outside torch."""
+    function = getattr(node_type, "_forward_cls", None)
+    foreign = function is not None and not function.__module__.startswith("torch.")
+    return foreign and is_once_differentiable(node_type)
+
+
 def complaint_of(node: Any) -> str:
     """The message of a NOT_IMPLEMENTED_NODE, which is the only place that names its operator."""
     try:

@@ -74,11 +74,28 @@ def _attached(
     return _LinearGradient.apply(output_grad, grads, operation_of(node, output_grad)), *grads[1:]
 
 
+def _refuse_loss_parallel(node: Node, grads: Gradients, output_grad: Tensor) -> Gradients:
+    """Only loss_parallel() leaves a softmax cut along its own dimension."""
+    if is_sharded(output_grad):
+        result, dim = private.log_softmax_result(node)
+        if any(placement.is_shard(dim) for placement in result.placements):
+            raise RuntimeError(
+                "loss_parallel() replaces the backward of cross_entropy by one whose derivative is "
+                "wrong. Gather the logits with ColwiseParallel(output_layouts=Replicate()), or use "
+                "lookahead=True with a plain backward()."
+            )
+    return grads
+
+
+_CONVERSIONS = {
+    private.FROM_LOCAL_NODE: _from_local,
+    private.TO_LOCAL_NODE: _to_local,
+    private.REDISTRIBUTE_NODE: _redistribute,
+}
 # In the form that hessian.repairs takes: (node, its gradients, its output's gradient) -> gradients.
 REPLACEMENTS: dict[str, Callable[[Node, Gradients, Tensor], Gradients]] = {
-    private.FROM_LOCAL_NODE: functools.partial(_attached, _from_local),
-    private.TO_LOCAL_NODE: functools.partial(_attached, _to_local),
-    private.REDISTRIBUTE_NODE: functools.partial(_attached, _redistribute),
+    **{kind: functools.partial(_attached, operation) for kind, operation in _CONVERSIONS.items()},
+    private.LOG_SOFTMAX_NODE: _refuse_loss_parallel,
 }
 
 
@@ -96,6 +113,6 @@ def refuse_unrepaired(grads: Sequence[Tensor | None], nodes: Sequence[Node]) -> 
 def _is_trace_of_conversion(node: Node) -> bool:
     kind = autograd.kind(node)
     if kind != autograd.LEAF_NODE:
-        return kind in REPLACEMENTS
+        return kind in _CONVERSIONS
     leaf = autograd.leaf_of(node)  # torch 2.11 restarts the gradient's graph from a new DTensor
     return is_sharded(leaf) and not isinstance(leaf, nn.Parameter)

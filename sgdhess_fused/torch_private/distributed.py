@@ -10,13 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .autograd import saved
+
 SYNC_BATCH_NORM_NODE = "SyncBatchNormBackward"
 FSDP2_NODE = "RegisterPostBackwardFunctionBackward"
+FROM_LOCAL_NODE = "_FromTorchTensorBackward"
+TO_LOCAL_NODE = "_ToTorchTensorBackward"
+REDISTRIBUTE_NODE = "RedistributeBackward"
+LOG_SOFTMAX_NODE = "LogSoftmaxBackward0"
 ZERO_REDUNDANCY_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
 def is_fsdp1_parameter(param: Tensor) -> bool:
-    """True of a flat parameter, and of each one that went into it."""
+    """True of a flat parameter, and of the views of one that `use_orig_params` shows."""
     return getattr(param, "_fsdp_flattened", False)
 
 
@@ -30,7 +36,7 @@ def fsdp2_parameters() -> Iterator[Tensor]:
     states = sys.modules.get("torch.distributed._composable_state")
     for reference in list(states._module_state_mapping.values()) if states else ():
         state = reference()
-        # From torch 2.12 a module can have several groups.
+        # torch 2.11 has one group for each module, and 2.13 a list.
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
             yield from (param.sharded_param for param in (group.fsdp_params if group else ()))
@@ -39,6 +45,22 @@ def fsdp2_parameters() -> Iterator[Tensor]:
 def delays_all_reduce(wrapper: Any) -> bool:
     """Whether a DistributedDataParallel was given `delay_all_reduce_named_params`."""
     return bool(wrapper._delay_all_reduce_params)
+
+
+def from_local_layout(node: Any) -> tuple[Any, Any]:
+    """The mesh and placements of what a FROM_LOCAL_NODE's forward returned."""
+    return node.forward_input_device_mesh, node.forward_input_placements
+
+
+def to_local_placements(node: Any) -> Any:
+    """The placements of what a TO_LOCAL_NODE's forward was given."""
+    return node.dtensor_spec.placements
+
+
+def log_softmax_result(node: Any) -> tuple[Any, int]:
+    """What a LOG_SOFTMAX_NODE's forward returned, and along which dimension, counted from 0."""
+    result, dim = saved(node, "result", "dim")
+    return result, (dim - 2**64 if dim >= 2**63 else dim) % max(result.ndim, 1)  # it is unsigned
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from . import lockstep
 
@@ -19,6 +20,10 @@ def gather(param: Tensor, name: str) -> Tensor:
     if whole.grad_fn is not None:
         lockstep.check_after_backward(whole.grad_fn.next_functions[0][0])
     return whole
+
+
+def is_scatter(node: Node) -> bool:
+    return node.name() == f"{_ScatterMean.__name__}Backward"
 
 
 class _Gather(torch.autograd.Function):
@@ -39,7 +44,7 @@ class _ScatterMean(torch.autograd.Function):
     def forward(ctx: Any, whole: Tensor, name: str, mesh: Any, placements: Any) -> Tensor:
         from torch.distributed.tensor import DTensor, Partial
 
-        ctx.name = name
+        ctx.parameter = name
         ctx.set_materialize_grads(False)
         lockstep.record(mesh, f"scatter {name}")
         partial = [Partial()] * mesh.ndim
@@ -50,4 +55,4 @@ class _ScatterMean(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, shards: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None if shards is None else _Gather.apply(shards, ctx.name), None, None, None
+        return None if shards is None else _Gather.apply(shards, ctx.parameter), None, None, None

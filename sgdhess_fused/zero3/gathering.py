@@ -36,7 +36,7 @@ class _Call:
             if version(weight) != first_version:
                 raise RuntimeError(
                     f"The forward pass changed {name} in place, as nn.Embedding(max_norm=...) "
-                    "does, but under shard() it has only a copy. Change the parameter between steps."
+                    "does, but under shard() it has only a copy. Change it between steps."
                 )
 
 

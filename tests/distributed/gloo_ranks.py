@@ -20,8 +20,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=90)
-TEST_TIMEOUT_SECONDS = 180
+COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=60)
+TEST_TIMEOUT_SECONDS = 120
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(

@@ -31,7 +31,7 @@ from torch.distributed._composable import replicate
 from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from sgdhess_fused.hessian.checkpoint import checkpoint
+from sgdhess_fused import checkpoint
 
 
 def accumulated_alone(rule, data, pieces, groups=nn.Module.parameters):

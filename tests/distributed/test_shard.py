@@ -1,5 +1,6 @@
 """shard() gives the single process's weights."""
 
+import collections
 import copy
 import importlib.util
 
@@ -21,6 +22,7 @@ from ranked_training import (
     my_share,
     network,
     part,
+    refused,
     squared_error,
     train,
     unequal_corrections,
@@ -28,9 +30,9 @@ from ranked_training import (
 )
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from sgdhess_fused import shard
-from sgdhess_fused.hessian.checkpoint import checkpoint
+from sgdhess_fused import checkpoint, shard
 
 
 @every_rule
@@ -129,6 +131,70 @@ def test_autocast(dtype, backward):
     want = moved(network(torch.float32))
     assert (moved(network(torch.float32), correction=0) - want).norm() > 0.05 * want.norm()
     assert_near(moved(shard(network(torch.float32))), want, 1e-6)
+
+
+def with_penalty(model, batch):
+    return squared_error(model, batch) + sum(whole_norm(p) ** 3 for p in model.parameters()) / 50
+
+
+def whole_norm(param):
+    return (param.full_tensor() if isinstance(param, DTensor) else param).sin().norm()
+
+
+@on_ranks(2)
+def test_a_penalty_on_the_weights_outside_the_forward_pass():
+    model = shard(network())
+    opt, data = RULES["momentum"](model.parameters()), my_share(batches())
+    assert_near(
+        train(model, opt, data, loss_of=with_penalty), alone("momentum", loss_of=with_penalty)
+    )
+    with refused(model, r"full_tensor.*optimizer\.correct\(loss\)"):
+        train(model, opt, data, drop_in, with_penalty)
+
+
+class Operators(TorchDispatchMode):
+    """Counts above gloo, which makes a reduce-scatter out of an all-reduce."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in operator.namespace:
+            self.counts[operator.overloadpacket.__name__] += 1
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("call", "groups", "gathers", "scatters"),
+    [
+        (nn.Module.__call__, nn.Module.parameters, 2, 2),
+        (nn.Module.__call__, unequal_corrections, 2, 3),
+        (checkpoint, nn.Module.parameters, 5, 4),
+        (checkpoint, unequal_corrections, 6, 5),
+    ],
+    ids=["whole", "whole-outright", "checkpointed", "checkpointed-outright"],
+)
+@on_ranks(2)
+def test_traffic_for_each_weight(call, groups, gathers, scatters):
+    def loss_of(model, batch):
+        return (call(model[1], call(model[0], batch[0])) - batch[1]).square().mean()
+
+    model = shard(nn.Sequential(network()[:3], network()[3:5]))
+    opt, (first, second) = RULES["adam"](groups(model)), my_share(batches(steps=2))
+    train(model, opt, [first], loss_of=loss_of)
+    with Operators() as operators:
+        corrected(opt, loss_of(model, second))
+        opt.step()
+    counts = {op: n for op, n in operators.counts.items() if op.startswith(("all", "reduce_"))}
+    weights = len(list(model.parameters()))
+    assert counts == {
+        "all_gather_into_tensor": gathers * weights,
+        "reduce_scatter_tensor": scatters * weights,
+        "allreduce_": 2,  # the checks that the ranks agree
+    }, counts
 
 
 class Awkward(nn.Module):

@@ -1,0 +1,155 @@
+"""torch.distributed.checkpoint saves on some ranks and resumes on others."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from gloo_ranks import on_ranks, run
+from ranked_training import (
+    RULES,
+    alone,
+    assert_near,
+    batches,
+    corrected,
+    every_rule,
+    flat,
+    mesh,
+    my_share,
+    network,
+    plain,
+    train,
+    unequal_corrections,
+    whole,
+)
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from sgdhess_fused import shard
+
+FORMS = {
+    "sharded": StateDictOptions(),
+    "flattened": StateDictOptions(flatten_optimizer_state_dict=True),
+    "full": StateDictOptions(full_state_dict=True),
+    "from rank 0": StateDictOptions(full_state_dict=True, broadcast_from_rank0=True),
+}
+WRAPPERS = {
+    "shard": lambda model: shard(model, mesh()),
+    "fsdp2": lambda model: fully_shard(model, mesh=mesh()),
+    "ddp": DistributedDataParallel,
+    "none": lambda model: model,
+}
+
+
+class Job:
+    def __init__(self, rule, wrapper, dtype=torch.float64, lookahead=False):
+        self.model = WRAPPERS[wrapper](network(dtype))
+        self.opt = RULES[rule](unequal_corrections(self.model), lookahead=lookahead)
+        self.data = my_share(batches(dtype, steps=5))
+        self.backward = plain if lookahead else corrected
+
+    def train(self, steps):
+        train(self.model, self.opt, self.data[steps], self.backward)
+        return flat(self.model.parameters()) - flat(network().parameters())
+
+    def export(self, form):
+        exported = get_state_dict(self.model, self.opt, options=FORMS[form])
+        return dict(zip(("model_state_dict", "optim_state_dict"), exported, strict=True))
+
+    def state(self):
+        entries = (self.opt.state[param] for param in self.model.parameters())
+        return [{key: whole(value) for key, value in entry.items()} for entry in entries]
+
+    def save(self, folder, form):
+        exported = self.export(form)
+        if not FORMS[form].full_state_dict:
+            dcp.save(exported, checkpoint_id=folder)
+        elif dist.get_rank() == 0:
+            torch.save(exported, folder / "full.pt")
+
+    def load(self, folder, form):
+        options = FORMS[form]
+        if options.full_state_dict:
+            reads = dist.get_rank() == 0 or not options.broadcast_from_rank0
+            weights, state = torch.load(folder / "full.pt").values() if reads else ({}, {})
+            set_model_state_dict(self.model, weights, options=options)
+            set_optimizer_state_dict(self.model, self.opt, state, options=options)
+        else:
+            dcp.load(loaded := self.export(form), checkpoint_id=folder)
+            set_state_dict(self.model, self.opt, **loaded, options=options)
+
+
+def start(folder, form, **job):
+    job = Job(**job)
+    job.train(slice(3))
+    job.save(folder, form)
+    return job.state()
+
+
+def resume(folder, form, saved_state, **job):
+    job = Job(**job)
+    job.load(folder, form)
+    torch.testing.assert_close(job.state(), saved_state, rtol=0, atol=0)  # dtypes too
+    return job.train(slice(3, None))
+
+
+def resumed(saver, loaders, **job):
+    """How far the weights have moved in the end, for each (ranks, wrapper) that resumes."""
+    state = run(2, start, wrapper=saver, **job)[0]
+    return [run(size, resume, wrapper=by, saved_state=state, **job)[0] for size, by in loaders]
+
+
+def uninterrupted(rule, **options):
+    return alone(rule, data=batches(steps=5), groups=unequal_corrections, **options)
+
+
+@every_rule
+def test_saved_on_two_ranks_resumes_on_one_and_three(rule, tmp_path):
+    loaders = [(1, "none"), (3, "shard")]
+    for moved in resumed("shard", loaders, folder=tmp_path, form="sharded", rule=rule):
+        assert_near(moved, uninterrupted(rule))
+
+
+@pytest.mark.parametrize("rule", ["adaptive", "adam"])
+@pytest.mark.parametrize("form", ["flattened", "full", "from rank 0"])
+def test_other_forms(rule, form, tmp_path):
+    for moved in resumed(
+        "shard", [(1, "shard"), (3, "shard")], folder=tmp_path, form=form, rule=rule
+    ):
+        assert_near(moved, uninterrupted(rule))
+
+
+def test_from_ddp_to_shard(tmp_path):
+    (moved,) = resumed("ddp", [(3, "shard")], folder=tmp_path, form="sharded", rule="adam")
+    assert_near(moved, uninterrupted("adam"))
+
+
+@pytest.mark.parametrize("rule", ["clipped", "adam"])
+def test_fsdp2_keeps_its_lookahead(rule, tmp_path):
+    job = dict(folder=tmp_path, form="sharded", rule=rule, lookahead=True)
+    for moved in resumed("fsdp2", [(1, "none"), (3, "fsdp2")], **job):
+        assert_near(moved, uninterrupted(rule, lookahead=True))
+
+
+@pytest.mark.parametrize(("rule", "form"), [("clipped", "sharded"), ("adam", "full")])
+def test_state_of_bfloat16_weights_stays_float32(rule, form, tmp_path):
+    job = dict(folder=tmp_path, form=form, rule=rule, dtype=torch.bfloat16, wrapper="shard")
+    state = run(2, start, **job)[0]
+    assert state[0]["exp_avg" if rule == "adam" else "momentum_buffer"].dtype == torch.float32
+    assert state[0]["compensation"].any()
+    run(3, resume, saved_state=state, **job)
+
+
+@every_rule
+@on_ranks(2)
+def test_exporting_a_fresh_optimizer_changes_nothing(rule):
+    job = Job(rule, "shard")
+    keys = [set(entry) for entry in job.export("sharded")["optim_state_dict"]["state"].values()]
+    assert_near(job.train(slice(None)), uninterrupted(rule))
+    assert keys == [set(entry) for entry in job.opt.state.values()]

@@ -1,0 +1,110 @@
+"""Pins what sgdhess_fused/torch_private/distributed.py takes from torch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel.ddp import _localize_dtensor
+from torch.nn.modules._functions import SyncBatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from sgdhess_fused.hessian.walk import nodes_behind
+from sgdhess_fused.torch_private import distributed as private
+from sgdhess_fused.torch_private.autograd import kind
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+def test_conversions_name_their_nodes_and_keep_their_layouts(mesh):
+    terms = DTensor.from_local(torch.ones(2, requires_grad=True), mesh, [Partial()])
+    total = terms.redistribute(placements=[Replicate()])
+    plain = total.to_local()
+    assert [kind(tensor.grad_fn) for tensor in (terms, total, plain)] == [
+        private.FROM_LOCAL_NODE,
+        private.REDISTRIBUTE_NODE,
+        private.TO_LOCAL_NODE,
+    ]
+    assert private.from_local_layout(terms.grad_fn) == (mesh, (Partial(),))
+    assert private.to_local_placements(plain.grad_fn) == (Replicate(),)
+
+
+@pytest.mark.filterwarnings("ignore:FSDP")
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_marks_its_parameters(mesh, use_orig_params):
+    model, cpu = nn.Linear(2, 2), torch.device("cpu")
+    assert not private.is_fsdp1_parameter(model.weight)
+    model = FullyShardedDataParallel(model, device_id=cpu, use_orig_params=use_orig_params)
+    assert set(map(private.is_fsdp1_parameter, model.parameters())) == {True}
+
+
+@pytest.mark.filterwarnings("ignore:FSDP2")
+def test_fsdp2_lists_its_parameters_and_leaves_a_node(mesh):
+    model = fully_shard(nn.Linear(2, 2), mesh=mesh)
+    sharded = set(map(id, model.parameters()))
+    output = model(torch.ones(2, requires_grad=True))
+    assert sharded <= set(map(id, private.fsdp2_parameters()))
+    assert private.FSDP2_NODE in map(kind, nodes_behind([output]))
+
+
+def test_shards_made_plain_for_ddp_are_marked(mesh):
+    model = parallelize_module(nn.Linear(2, 2), mesh, ColwiseParallel())
+    assert not private.is_disguised_shard(model.weight)
+    _localize_dtensor(model)
+    assert private.is_disguised_shard(model.weight)
+
+
+def test_ddp_records_a_delayed_all_reduce(mesh):
+    assert not private.delays_all_reduce(DistributedDataParallel(nn.Linear(2, 2)))
+    model = nn.Linear(2, 2)
+    delayed = dict(
+        delay_all_reduce_named_params=[("bias", model.bias)], param_to_hook_all_reduce=model.bias
+    )
+    assert private.delays_all_reduce(DistributedDataParallel(model, **delayed))
+
+
+@pytest.mark.parametrize("dim", [1, -2])
+def test_log_softmax_keeps_its_result_and_dimension(dim):
+    output = torch.randn(2, 3, 4, requires_grad=True).log_softmax(dim)
+    result, counted = private.log_softmax_result(output.grad_fn)
+    assert (kind(output.grad_fn), counted) == (private.LOG_SOFTMAX_NODE, 1)
+    assert torch.equal(result, output)
+
+
+def test_names():
+    assert SyncBatchNorm._backward_cls.__name__ == private.SYNC_BATCH_NORM_NODE
+    assert ZeroRedundancyOptimizer.__module__ == private.ZERO_REDUNDANCY_MODULE
+
+
+def test_only_attribute_access_indexes_the_parameter_table():
+    class Table(dict):
+        def __getitem__(self, name):
+            return name
+
+    model = nn.Linear(2, 2, bias=False)
+    weight = model.weight
+    private.set_parameter_table(model, Table(private.parameter_table(model)))
+    assert model.weight == "weight"
+    assert next(model.parameters()) is weight
+    assert torch.equal(model.state_dict()["weight"], weight)
+
+
+def test_a_callback_runs_last_and_its_error_reaches_the_caller():
+    def callback():
+        raise ValueError(f"gradient {x.grad}")
+
+    x = torch.ones((), requires_grad=True)
+    y = 2 * x
+    y.grad_fn.register_hook(lambda *_: private.after_this_backward(callback))
+    with pytest.raises(ValueError, match="gradient 2"):
+        y.backward()

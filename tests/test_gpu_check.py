@@ -60,7 +60,8 @@ def test_the_rehearsal(tmp_path, parts):
     report = read_report(tmp_path)
     assert tuple(stage["name"] for stage in report["stages"]) == parts.stages.NAMES
     passed = {stage["name"] for stage in report["stages"] if stage["status"] == "passed"}
-    assert {"build", "native-tests", "update"} <= passed
+    assert {"build", "native-tests", "update", "step"} <= passed
+    assert report["step"]
     assert all(target["worst_case"] for target in report["targets"][:4])
     assert "no GPU was used" in (tmp_path / "report.md").read_text(encoding="utf-8")
 

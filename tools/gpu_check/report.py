@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import step_report
 import targets
 import update_report
 from machine import Machine
@@ -16,8 +17,9 @@ from sgdhess_fused.backends import FUSED
 
 
 def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
-    """Returns the Markdown, less its table of timings."""
-    rows = update_report.rows_of(b for result in results for b in result.benchmarks)
+    """Returns the Markdown, less its tables of timings."""
+    benchmarks = [benchmark for result in results for benchmark in result.benchmarks]
+    rows, steps = update_report.rows_of(benchmarks), step_report.rows_of(benchmarks)
     backends = FUSED["cuda" if machine.gpu else "cpu"]
     workloads = list(itertools.product(MODELS, DTYPES)) if machine.gpu else [("tiny", "float32")]
     verdicts = targets.judge(rows, backends, workloads)
@@ -30,6 +32,7 @@ def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
         "targets": list(map(asdict, verdicts)),
         "backends": {"auto_prefers": backends[0], "faster": faster, "triton_over_native": ratio},
         "update": list(map(asdict, rows)),
+        "step": list(map(asdict, steps)),
     }
     (folder / "report.json").write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
 
@@ -46,6 +49,7 @@ def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
         ]
     )
     timings = f"\n\n## The update\n\n{update_report.table(rows)}" if rows else ""
+    timings += f"\n\n## The whole step\n\n{step_report.table(steps)}" if steps else ""
     (folder / "report.md").write_text(f"{summary}{timings}\n", encoding="utf-8")
     return summary
 

@@ -2,12 +2,22 @@
 
 import importlib.util
 import os
+import shutil
 import sys
 
 from machine import Machine, cuda_tool
 from running import BENCHMARK_FILE, Stage
 
-NAMES = ("build", "native-tests", "other-tests", "update", "memcheck", "racecheck", "compiled")
+NAMES = (
+    "build",
+    "native-tests",
+    "other-tests",
+    "update",
+    "memcheck",
+    "racecheck",
+    "step",
+    "compiled",
+)
 MODELS, DTYPES = ("gpt2", "gpt-1b"), ("float32", "bfloat16")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--color=no", "-p", "missing_imports"]
 WIDE = {"COLUMNS": "240"}  # pytest cuts the summary of a failure to this width
@@ -23,6 +33,7 @@ def plan(machine: Machine) -> list[Stage]:
         _update("update", 115, machine, "copy,fused-sgd,clip+fused-sgd,native,triton,foreach"),
         _sanitizer("memcheck", 40, machine),
         _sanitizer("racecheck", 25, machine),
+        _step("step", 60, machine),
         # Apart, because torch.compile takes long over so many tensors.
         _update("compiled", 70, machine, "compiled-foreach", obstacle=_without_gpu(machine)),
     ]
@@ -67,7 +78,7 @@ def _tests(
 
 
 def _sanitizer(tool: str, share: float, machine: Machine) -> Stage:
-    program = cuda_tool("compute-sanitizer")
+    program = cuda_tool("compute-sanitizer") or shutil.which("compute-sanitizer")
     # torch and the runtime both probe the driver with calls that are allowed to fail.
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
     tests = ["tests/gpu/test_gpu_kernels.py::test_every_kernel", "-m", "gpu"]
@@ -85,7 +96,7 @@ def _sanitizer(tool: str, share: float, machine: Machine) -> Stage:
     )
 
 
-def _benchmark(name: str, share: float, arguments: list[str], obstacle: str | None) -> Stage:
+def _benchmark(name: str, share: float, arguments: list[str], obstacle: str | None = None) -> Stage:
     command = [*PYTEST, *arguments, f"--benchmark-json={BENCHMARK_FILE}"]
     return Stage(name, share, command, WIDE, ("pytest", "pytest-benchmark"), obstacle=obstacle)
 
@@ -103,3 +114,11 @@ def _update(
     else:
         arguments += ["--device=cpu", "--models=tiny", "--dtypes=float32", "--cases=plain,clipped"]
     return _benchmark(name, share, arguments, obstacle)
+
+
+def _step(name: str, share: float, machine: Machine) -> Stage:
+    arguments = ["--device=cuda", "--tasks=gpt2,long-gpt2,resnet110", "--seconds=0.5"]
+    if machine.gpu is None:
+        arguments = ["--device=cpu", "--tasks=tiny-gpt", "--seconds=0"]
+    # The time allows no compiling of whole steps.
+    return _benchmark(name, share, ["bench/test_step.py", "-k", "not compiled", *arguments])

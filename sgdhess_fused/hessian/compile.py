@@ -1,7 +1,8 @@
 """A corrected loss whose forward pass, gradient and Hessian product are one compiled graph.
 
-torch.compile cannot differentiate twice, so it only captures the forward pass. That is worth having:
-it makes an input of every tensor that the loss reads, and captures again when a Python value changes.
+torch.compile cannot differentiate twice, so it only captures the forward pass. Unlike a plain
+trace, it makes an input of every tensor that the loss reads, and captures again when a Python value
+that the loss read has changed.
 """
 
 import functools
@@ -15,7 +16,7 @@ from torch.fx import GraphModule
 
 from ..ledger import scalar_dtype
 from ..torch_private import compile as private
-from .compile_graph import UNCOMPILED, Form, LossGraph, mark_as_loss, refuse
+from .compile_graph import UNCOMPILED, Form, LossGraph, mark_as_loss, plain_function, refuse
 from .correction import NO_PARAMETER_USED, Term, gradient_squared_norm, weighted_product
 from .product import Tensors, scaled
 
@@ -68,7 +69,7 @@ class CompiledCorrection:
     def _adopt(self, forward: GraphModule, _examples: object) -> Callable[..., Any]:
         """The backend. It leaves the work to the first call, whose errors torch does not wrap."""
         if not any(node.target is mark_as_loss for node in forward.graph.nodes):
-            return forward.forward
+            return plain_function(forward)
         graphs: list[LossGraph] = []
 
         def run(*inputs: Tensor) -> list[Tensor]:
@@ -173,7 +174,7 @@ class _Precomputed(torch.autograd.Function):
 
 
 class _Escaped(torch.autograd.Function):
-    """A tensor that loss_fn stored somewhere. Merely detached, it would lose its gradient unseen."""
+    """A tensor that loss_fn stored somewhere. If only detached, it would lose gradients unseen."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:

@@ -33,6 +33,11 @@ def mark_as_loss(loss: Tensor) -> Tensor:
     return loss.clone()
 
 
+def plain_function(captured: GraphModule) -> Callable[..., Any]:
+    """Called as a module, it would run global module hooks on top of those that it captured."""
+    return GraphModule(captured, captured.graph).forward
+
+
 class Form(enum.Enum):
     GRADIENT = enum.auto()  # g alone
     FOLDED = enum.auto()  # g + H·d as one sum, which saves a matrix product in nine
@@ -58,7 +63,7 @@ class LossGraph:
         self, forward: GraphModule, inputs: Sequence[Tensor], compiler: private.Compiler
     ) -> None:
         _refuse_hidden_work(forward, inputs)
-        self._forward, self._compiler = forward, compiler
+        self._forward, self._compiler = plain_function(forward), compiler
         self._compiled: dict[tuple[Form, tuple[int, ...]], Callable[..., Results]] = {}
         targets = [getattr(node, "target", None) for node in forward.graph.output_node().args[0]]  # type: ignore[union-attr]
         self.loss_index = targets.index(mark_as_loss)
@@ -76,8 +81,7 @@ class LossGraph:
     def _outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         # The compiler fuses attention's plain operators; tiles would unroll into a huge graph.
         with twice_differentiable(), sdpa_kernel(SDPBackend.MATH):
-            # Not through __call__: global module hooks are in the graph already.
-            return list(self._forward.forward(*inputs))
+            return list(self._forward(*inputs))
 
     def _survey(self, inputs: Sequence[Tensor]) -> Survey:
         survey = Survey([], [])
@@ -176,7 +180,7 @@ def _refuse_hidden_work(forward: GraphModule, inputs: Sequence[object]) -> None:
         # Capture flattens a custom backward into operators that autograd cannot differentiate.
         if private.is_higher_order(node.target):
             refuse(
-                f"a custom autograd Function, backward hook, checkpoint or the like ({node.target})",
+                f"a custom Function, backward hook, checkpoint or the like ({node.target})",
                 "Write that part with plain torch operations",
             )
         if private.is_collective(node.target):

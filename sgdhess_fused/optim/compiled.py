@@ -86,7 +86,7 @@ class CompiledLoss:
 
 
 class _Unreduced(nn.Module):
-    """What loss_fn sees in place of a DistributedDataParallel, whose work stays out of the graph."""
+    """What loss_fn sees of a DistributedDataParallel, whose own work stays out of the graph."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

@@ -115,7 +115,10 @@ __device__ __forceinline__ void settle(const Launch& launch, const Step& step,
 // registers allow without a spill.
 template <class Element, class T>
 SGDHESS_INLINE constexpr int resident_blocks() {
-  if (std::is_same_v<typename T::Weight, float> || kSweep<Element> == Sweep::apply) return 4;
+  if (std::is_same_v<typename T::Weight, float>) return 4;
+#if __CUDA_ARCH__ < 1000  // later chips need more than 64 registers for this with 16-bit weights
+  if (kSweep<Element> == Sweep::apply) return 4;
+#endif
   return kIsAdam<Element> && kSweep<Element> != Sweep::measure ? 2 : 3;
 }
 

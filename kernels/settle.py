@@ -25,9 +25,8 @@ ROWS_AT_ONCE = tl.constexpr(128)  # one a thread
 
 
 @helper
-def add_chunk_sums(
-    totals: Totals, chunk_sums: tl.tensor, count: tl.tensor, first_launch: tl.tensor
-) -> Totals:
+def sum_over_chunks(chunk_sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    count = tl.num_programs(0).to(tl.int64)
     momentum = tl.full((SUMS_AT_ONCE,), 0, tl.float64)
     gradient = momentum
     start = tl.full((), 0, tl.int64)
@@ -38,9 +37,22 @@ def add_chunk_sums(
         momentum += tl.load(chunk_sums + chunks, mask=inside, other=0, volatile=True)
         gradient += tl.load(chunk_sums + count + chunks, mask=inside, other=0, volatile=True)
         start += SUMS_AT_ONCE
+    return tl.sum(momentum), tl.sum(gradient)
+
+
+@helper
+def add_chunk_sums(
+    totals: Totals, chunk_sums: tl.tensor, first_launch: tl.tensor, SUMS: tl.constexpr
+) -> Totals:
+    momentum = tl.where(first_launch, 0, totals.momentum_sum)
+    gradient = tl.where(first_launch, 0, totals.gradient_sum)
+    if SUMS:
+        more_momentum, more_gradient = sum_over_chunks(chunk_sums)
+        momentum += more_momentum
+        gradient += more_gradient
     return Totals(
-        tl.where(first_launch, 0, totals.momentum_sum) + tl.sum(momentum),
-        tl.where(first_launch, 0, totals.gradient_sum) + tl.sum(gradient),
+        momentum,
+        gradient,
         totals.past_squared_norms,
         totals.last_squared_norm,
         totals.skips,
@@ -55,12 +67,12 @@ def settle(
     ledger: tl.tensor,
     signals_at: tl.tensor,
     chunk_sums: tl.tensor,
-    sum_count: tl.tensor,
     columns: tl.tensor,
     height: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     SWEEP: tl.constexpr,
+    SUMS: tl.constexpr,
     RULE: tl.constexpr,
     REAL: tl.constexpr,
 ) -> None:
@@ -68,7 +80,7 @@ def settle(
     step, signals, totals = load_step(table), load_signals(signals_at), load_totals(ledger)
     verdict = judge(step, signals, totals, SWEEP)
     if SWEEP != APPLY and SWEEP != UPDATE:
-        totals = add_chunk_sums(totals, chunk_sums, sum_count, begin == 0)
+        totals = add_chunk_sums(totals, chunk_sums, begin == 0, SUMS)
 
     if SWEEP != ACCUMULATE and SWEEP != MEASURE:
         start = tl.where(verdict.skip, end, begin)

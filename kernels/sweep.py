@@ -77,7 +77,6 @@ def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations he
 
     # A single sweep needs no sum, but for the adaptive rule's G².
     SUMS: tl.constexpr = RULE == ADAPTIVE if SWEEP == SINGLE else SWEEP != APPLY and SWEEP != UPDATE
-    sum_count = tl.num_programs(0).to(tl.int64) * (1 if SUMS else 0)
     momentum = tl.full((), 0, tl.float64)
     gradient = momentum
     if verdict.skip == 0:
@@ -92,11 +91,11 @@ def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations he
             gradient = tl.sum(squares.gradient) / replicas
     if SUMS:
         tl.store(chunk_sums + chunk, momentum)
-        tl.store(chunk_sums + sum_count + chunk, gradient)
+        tl.store(chunk_sums + tl.num_programs(0) + chunk, gradient)
 
     if finishes_last(table):
         tl.store(table, 0)  # the ticket is zero between launches
         settle(
-            table, ledger, signals_at, chunk_sums, sum_count, columns, height, begin, end,
-            SWEEP, RULE, REAL,
+            table, ledger, signals_at, chunk_sums, columns, height, begin, end,
+            SWEEP, SUMS, RULE, REAL,
         )  # fmt: skip

@@ -158,7 +158,7 @@ def corrected_loss(loss: Tensor, params: Sequence[Tensor], term: Term) -> Tensor
 
 
 def _folded(loss: Tensor, params: list[Tensor], term: Term, ratio: Tensor | float) -> Tensor:
-    grads = differentiable_gradients(loss, params)
+    grads = differentiable_gradients(loss, params, values=term.wants_squared_norm)
     squared_norm = gradient_squared_norm(grads, params, loss) if term.wants_squared_norm else None
     curved = [
         i for i, g in enumerate(grads) if term.wants_product and g is not None and g.requires_grad
@@ -181,7 +181,7 @@ def _outright(loss: Tensor, survey: Survey, term: Term) -> Tensor:
         _refuse_unequal_factors(upstream, params, term)
         seed = torch.where(upstream == 0, 1, upstream)
         with torch.enable_grad():
-            grads = differentiable_gradients(loss, params, seed)
+            grads = differentiable_gradients(loss, params, seed, values=term.wants_squared_norm)
         squared_norm = None
         if term.wants_squared_norm:
             squared_norm = gradient_squared_norm(grads, params, loss)

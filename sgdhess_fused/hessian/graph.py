@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.hessian import refusals, repairs
+from sgdhess_fused.hessian.shortcuts import rewiring
 from sgdhess_fused.hessian.walk import nodes_behind
 from sgdhess_fused.torch_private import autograd as private
 
@@ -17,23 +18,26 @@ def differentiable_gradients(
     seed: Tensor | Sequence[Tensor] | None = None,
     *,
     allow_opaque: bool = False,
+    values: bool = True,
 ) -> tuple[Tensor | None, ...]:
     """`autograd.grad(loss, params, seed, create_graph=True, allow_unused=True)`, made exact.
 
     Raises RuntimeError, with the remedy, where the result could not be differentiated correctly.
     `allow_opaque` lets through custom Functions that hide their backward, to measure the damage.
+    `values=False` saves work, but leaves gradients that are good only for differentiating.
     """
     outputs = [loss] if isinstance(loss, Tensor) else list(loss)
     params = list(params)
     refusals.refuse_old_dtensor(params)
-    for node in nodes_behind(outputs):
+    nodes = list(nodes_behind(outputs))
+    for node in nodes:
         refusals.refuse_before_backward(node)
         repairs.repair_forward_node(node)
         if not allow_opaque:
             refusals.refuse_if_opaque(node)
     # A parameter's hook sees the gradient that reaches `.grad`. Run here too, it would act twice.
     with autocast_disabled([*outputs, *params]), private.gradient_hooks_muted(params):
-        grads = torch.autograd.grad(outputs, params, seed, create_graph=True, allow_unused=True)
+        grads = rewiring.gradients(outputs, nodes, params, seed, values=values)
     for node in nodes_behind(grads):
         if not (allow_opaque and private.kind(node) == private.ONCE_DIFFERENTIABLE_NODE):
             refusals.refuse_after_backward(node)

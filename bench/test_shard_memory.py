@@ -14,7 +14,7 @@ from torch import nn
 from sgdhess_fused import AdamHess, checkpoint, shard
 from sgdhess_fused.sharding import local
 
-SIZE = dict(layers=8, width=256, context=32)
+SIZE = dict(layers=12, width=256, context=32)
 MEBIBYTE = 2**20
 
 

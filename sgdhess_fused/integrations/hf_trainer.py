@@ -1,0 +1,106 @@
+"""The Hessian term in Hugging Face's Trainer."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from ..hessian.context import twice_differentiable
+from ..optim.adam import AdamHess
+from .accelerate import refuse_compiling, refuse_flattening, report_skipped_steps
+from .hf_checkpointing import enable_checkpointing
+from .micro_batches import check_every, corrected, hessian_weight, looks_ahead, unwrapped
+
+if TYPE_CHECKING:
+    _Trainer = Trainer
+else:
+    _Trainer = object
+
+
+class HessianTrainerMixin(_Trainer):
+    """Corrects each loss that a Trainer backpropagates. List it before the Trainer class.
+
+    Unless it is given another of this package's optimizers, the Trainer builds AdamHess from the
+    arguments that it would give AdamW.
+
+    Args:
+        correct_every: take the Hessian term from one micro-batch in this many.
+    """
+
+    def __init__(self, *args: Any, correct_every: int = 1, **kwargs: Any) -> None:
+        check_every(correct_every)
+        self._hessian = _HessianCallback(self, correct_every)
+        super().__init__(*args, **kwargs)
+        self.add_callback(self._hessian)
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: TrainingArguments, model: Any = None) -> tuple[Any, Any]:
+        if args.optim not in ("adamw_torch", "adamw_torch_fused") or args.optim_args:
+            raise ValueError(
+                "`optim` and `optim_args` choose among optimizers that take no Hessian term. Leave "
+                "them out for AdamHess, or pass optimizer_cls_and_kwargs=(SGDHess, {'lr': ...})."
+            )
+        betas = (args.adam_beta1, args.adam_beta2)
+        return AdamHess, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        refuse_flattening(self.accelerator)
+        # Not in compute_loss: what a subclass adds to its result would go uncorrected.
+        self.accelerator.backward = partial(self._hessian.backward, self.accelerator.backward)
+
+    def compute_loss_context_manager(self) -> contextlib.ExitStack:
+        stack = super().compute_loss_context_manager()
+        # On a GPU, attention with dropout needs it. Evaluation may run with no optimizer.
+        if self.model.training and not looks_ahead(unwrapped(self.optimizer)):
+            stack.enter_context(twice_differentiable())
+        return stack
+
+
+class HessianTrainer(HessianTrainerMixin, Trainer):
+    """`transformers.Trainer` with `HessianTrainerMixin`."""
+
+
+class _HessianCallback(TrainerCallback):
+    def __init__(self, trainer: Any, every: int) -> None:
+        self._trainer, self._every = trainer, every
+        self._position = 0
+        self._skip_hook: RemovableHandle | None = None
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        trainer = self._trainer
+        refuse_compiling(trainer.accelerator, trainer.optimizer)
+        if self._skip_hook is not None:
+            self._skip_hook.remove()
+        self._skip_hook = report_skipped_steps(trainer.optimizer)
+        if not looks_ahead(unwrapped(trainer.optimizer)):
+            _replace_checkpointing(trainer.model, args)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._position = 0
+
+    def backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+        trainer = self._trainer
+        weight = hessian_weight(self._every, trainer.state.global_step, self._position)
+        self._position += 1
+        share = 1 / trainer.current_gradient_accumulation_steps
+        backward(corrected(unwrapped(trainer.optimizer), loss, weight, share), **kwargs)
+
+
+def _replace_checkpointing(model: Any, args: TrainingArguments) -> None:
+    """torch's checkpoint, which the Trainer has just installed, saves nothing in an exact step."""
+    # transformers renamed the switch.
+    is_renamed = hasattr(args, "activation_checkpointing")
+    switch = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
+    if not getattr(args, switch):
+        return
+    if options := set(getattr(args, f"{switch}_kwargs") or ()) - {"use_reentrant"}:
+        raise ValueError(
+            f"The second-order checkpoint has no options {sorted(options)}. Take them out of "
+            f"{switch}_kwargs, or use lookahead=True, which keeps torch's checkpoint."
+        )
+    enable_checkpointing(model)

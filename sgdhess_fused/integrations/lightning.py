@@ -1,0 +1,92 @@
+"""The Hessian term in Lightning. It serves `lightning` and `pytorch_lightning` alike."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .micro_batches import NO_DEEPSPEED, corrected, hessian_weight, unwrapped
+
+if TYPE_CHECKING:
+    from lightning import LightningModule
+else:
+    LightningModule = object
+
+
+class HessianModuleMixin(LightningModule):
+    """Corrects each loss that `training_step` returns. List it before LightningModule.
+
+    class Model(HessianModuleMixin, LightningModule):
+        correct_every = 4  # optional: the Hessian term from one micro-batch in four
+    """
+
+    correct_every: int = 1
+    _unscales_gradients: bool = False
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        # Not in training_step: Lightning calls zero_grad after it, which drops a correction.
+        _refuse_deepspeed(self.trainer)
+        if not self.automatic_optimization:
+            raise RuntimeError(
+                "Under manual optimization only you know which optimizer a loss is for. Leave "
+                "HessianModuleMixin out, and call self.manual_backward(optimizer.correct(loss))."
+            )
+        trainer = self.trainer
+        window = trainer.accumulate_grad_batches
+        position = trainer.fit_loop.batch_idx % window
+        weight = hessian_weight(self.correct_every, trainer.global_step, position)
+        factor: Tensor | float = 1 / window
+        if (scaler := _scaler(trainer)) is not None:
+            factor = scaler.scale(torch.ones((), device=loss.device)) / window
+        optimizer = unwrapped(trainer.optimizers[0])
+        super().backward(corrected(optimizer, loss, weight, factor), *args, **kwargs)
+
+    def optimizer_step(
+        self,
+        epoch: int,
+        batch_idx: int,
+        optimizer: Any,
+        optimizer_closure: Callable[[], Any] | None = None,
+    ) -> None:
+        """Unscale fp16 gradients for hooks and clipping, which Lightning leaves to our step."""
+        _refuse_deepspeed(self.trainer)
+        scaler = _scaler(self.trainer)
+
+        def closure() -> Any:
+            loss = optimizer_closure() if optimizer_closure else None
+            if scaler is not None and loss is not None:
+                scaler.unscale_(unwrapped(optimizer))
+            return loss
+
+        self._unscales_gradients = True
+        try:
+            super().optimizer_step(epoch, batch_idx, optimizer, closure)
+        finally:
+            self._unscales_gradients = False
+
+    def clip_gradients(
+        self,
+        optimizer: Any,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        clips = gradient_clip_val or self.trainer.gradient_clip_val
+        if clips and _scaler(self.trainer) is not None and not self._unscales_gradients:
+            raise RuntimeError(
+                "The gradients still hold the loss scale, so they cannot be clipped. In your "
+                "optimizer_step, call super().optimizer_step(...) in place of optimizer.step(...)."
+            )
+        # Under mixed precision Lightning refuses an optimizer that can unscale, even with no scale.
+        groups: Any = SimpleNamespace(param_groups=optimizer.param_groups)
+        super().clip_gradients(groups, gradient_clip_val, gradient_clip_algorithm)
+
+
+def _scaler(trainer: Any) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def _refuse_deepspeed(trainer: Any) -> None:
+    if getattr(trainer.strategy, "strategy_name", None) == "deepspeed":
+        raise RuntimeError(NO_DEEPSPEED.format("DeepSpeed"))

@@ -1,0 +1,68 @@
+"""What Trainer, Accelerate and Lightning must all do, against a hand-written loop."""
+
+from dataclasses import replace
+
+import pytest
+from trainer_loops import LIBRARIES, Job, by_hand, reset_accelerate
+from training import CASES, assert_identical, assert_same_weights
+
+pytestmark = pytest.mark.parametrize("library", LIBRARIES)
+
+
+def check(library, job, folder, *, unlike):
+    """`unlike` is the job with the feature under test left out."""
+    weights = LIBRARIES[library](job, folder)
+    assert_same_weights(weights, by_hand(job, library)[0])
+    assert (weights - by_hand(unlike, library)[0]).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_accumulation_schedule_and_evaluation(library, case, tmp_path):
+    check(library, Job(case), tmp_path, unlike=Job(case, {"correction": 0}))
+
+
+def test_clipping(library, tmp_path):
+    check(library, Job(clip=0.3), tmp_path, unlike=Job())
+
+
+@pytest.mark.parametrize("every", [2, 3, 6])
+def test_part_of_the_batch(library, every, tmp_path):
+    check(library, Job("adam", every=every), tmp_path, unlike=Job("adam"))
+
+
+def test_lookahead(library, tmp_path):
+    job = Job(options={"lookahead": True}, clip=0.3)
+    check(library, job, tmp_path, unlike=replace(job, options={"correction": 0}))
+
+
+@pytest.mark.parametrize("clip", [None, 0.3])
+@pytest.mark.parametrize("case", ["plain", "adaptive"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision(library, precision, case, clip, tmp_path):
+    job = Job(case, precision=precision, clip=clip)
+    check(library, job, tmp_path, unlike=replace(job, precision="no"))
+    if precision == "fp16":
+        assert 1 <= by_hand(job, library)[1] <= 5
+
+
+@pytest.mark.parametrize(
+    "job",
+    [Job("adam", every=4, clip=0.3), Job("adaptive"), Job(options={"lookahead": True})],
+    ids=["part", "adaptive", "lookahead"],
+)
+def test_resume(library, job, tmp_path):
+    uninterrupted = LIBRARIES[library](job, tmp_path)
+    reset_accelerate()
+    assert_identical(LIBRARIES[library](job, tmp_path, resume=True), uninterrupted)
+
+
+@pytest.mark.parametrize("precision", ["no", "fp16"])
+@pytest.mark.parametrize("case", ["plain", "adam"])
+def test_forgetting_the_integration_raises(library, case, precision, tmp_path):
+    with pytest.raises(RuntimeError, match="needs the Hessian term"):
+        LIBRARIES[library](Job(case, precision=precision), tmp_path, integrated=False)
+
+
+def test_a_bad_correct_every_raises(library, tmp_path):
+    with pytest.raises(ValueError, match="correct_every must be a whole number"):
+        LIBRARIES[library](Job(every=0), tmp_path)

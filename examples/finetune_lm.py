@@ -1,0 +1,250 @@
+"""Fine-tune a pretrained language model on a text file with AdamHess.
+
+    python examples/finetune_lm.py book.txt
+    torchrun --nproc-per-node 2 examples/finetune_lm.py book.txt
+
+The same command resumes an interrupted run. The result is OUTPUT/model, for `from_pretrained`.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import math
+import os
+import random
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from finetune_files import InputError, load_checkpoint, read_text, save_checkpoint
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from sgdhess_fused import AdamHess, twice_differentiable
+from sgdhess_fused.integrations.hf_checkpointing import enable_checkpointing
+from sgdhess_fused.integrations.micro_batches import hessian_weight
+
+MOST_HELD_OUT = 16
+
+
+def at_least(least: float, kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {least} or more, not {text}")
+        return value
+
+    return number
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("text", type=Path, help="a UTF-8 text file")
+    count, amount = at_least(1, int), at_least(0, float)
+
+    def option(name: str, default: Any, meaning: str, **more: Any) -> None:
+        parser.add_argument(name, default=default, help=f"{meaning} (default: {default})", **more)
+
+    option("--model", "distilbert/distilgpt2", "a causal language model's name or folder")
+    option("--output", Path("finetuned"), "folder for the checkpoint and the result", type=Path)
+    option("--steps", 200, "optimizer steps", type=count)
+    option("--context", 128, "tokens in a sequence", type=at_least(2, int))
+    option("--batch-size", 4, "sequences in a micro-batch", type=count)
+    option("--accumulate", 4, "micro-batches in a step, on each process", type=count)
+    option("--lr", 5e-5, "peak learning rate", type=amount)
+    option("--correction", 0.1, "strength of the Hessian term; 0 is AdamW", type=amount)
+    option("--correct-every", 1, "correct one micro-batch in this many", type=count)
+    option("--precision", "bf16", "fp32 is faster on most CPUs", choices=["bf16", "fp32"])
+    option("--save-every", 20, "steps between checkpoints", type=count)
+    option("--seed", 0, "for the data order and dropout", type=int)
+    return parser.parse_args(argv)
+
+
+def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load --model {name}: {error}") from None
+
+
+def to_sequences(text: str, tokenizer: Any, args: argparse.Namespace) -> Tensor:
+    limit = getattr(from_pretrained(AutoConfig, args.model), "max_position_embeddings", None)
+    if limit is not None and args.context > limit:
+        raise InputError(f"{args.model} reads at most {limit} tokens. Lower --context.")
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    count = len(tokens) // args.context
+    if count < 2:
+        raise InputError(
+            f"{args.text} is too short: it has {len(tokens)} tokens, and one sequence to train on "
+            f"and one to hold out take {2 * args.context}. Add text, or lower --context."
+        )
+    return torch.tensor(tokens[: count * args.context]).view(count, args.context)
+
+
+def seed_for(*purpose: object) -> int:
+    """Randomness depends only on what it is for, so a checkpoint needs no generator's state."""
+    return random.Random(repr(purpose)).getrandbits(63)
+
+
+@lru_cache(maxsize=2)
+def epoch_order(seed: int, epoch: int, count: int) -> list[int]:
+    generator = torch.Generator().manual_seed(seed_for("order", seed, epoch))
+    return torch.randperm(count, generator=generator).tolist()
+
+
+def micro_batch(sequences: Tensor, number: int, args: argparse.Namespace) -> Tensor:
+    """Micro-batch `number` of an endless series of shuffled epochs."""
+    count = len(sequences)
+    places = range(number * args.batch_size, (number + 1) * args.batch_size)
+    return sequences[[epoch_order(args.seed, i // count, count)[i % count] for i in places]]
+
+
+def learning_rate(step: int, args: argparse.Namespace) -> float:
+    """A linear rise over the first tenth of the run, then a linear fall."""
+    warmup = math.ceil(args.steps / 10)
+    return args.lr * min((step + 1) / warmup, (args.steps - step) / (args.steps - warmup + 1))
+
+
+class Run:
+    def __init__(self, args: argparse.Namespace, device: torch.device) -> None:
+        self.args, self.device = args, device
+        is_distributed = dist.is_initialized()
+        self.rank, self.ranks = (
+            (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
+        )
+        torch.manual_seed(args.seed)
+        model = from_pretrained(AutoModelForCausalLM, args.model, dtype=torch.float32)
+        self.model = self.replica = model.to(device)
+        enable_checkpointing(self.model)
+        if is_distributed:
+            # With this flag DDP keeps its first buckets, so a resumed run sums in the same order.
+            self.replica = DistributedDataParallel(self.model, find_unused_parameters=True)
+        params = list(self.model.parameters())
+        groups = [
+            {"params": [p for p in params if p.ndim > 1]},
+            {"params": [p for p in params if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self.optimizer = AdamHess(groups, lr=args.lr, correction=args.correction)
+
+    def report(self, line: str) -> None:
+        if self.rank == 0:
+            tqdm.write(line)
+            sys.stdout.flush()
+
+    def loss(self, model: nn.Module, tokens: Tensor) -> Tensor:
+        tokens = tokens.to(self.device)
+        with torch.autocast(self.device.type, torch.bfloat16, self.args.precision == "bf16"):
+            return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+    @torch.no_grad()
+    def held_out_loss(self, sequences: Tensor) -> float:
+        self.model.eval()
+        parts = sequences.split(self.args.batch_size)
+        return sum(self.loss(self.model, part).item() * len(part) for part in parts) / len(
+            sequences
+        )
+
+    def train_step(self, step: int, sequences: Tensor) -> float:
+        args = self.args
+        self.model.train()
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate(step, args)
+        total = torch.zeros((), device=self.device)
+        for position in range(args.accumulate):
+            number = (step * args.accumulate + position) * self.ranks + self.rank
+            torch.manual_seed(seed_for("dropout", args.seed, number))
+            defers_sync = self.replica is not self.model and position < args.accumulate - 1
+            with self.replica.no_sync() if defers_sync else contextlib.nullcontext():
+                with twice_differentiable():  # for attention's dropout on a GPU
+                    loss = self.loss(self.replica, micro_batch(sequences, number, args))
+                weight = hessian_weight(args.correct_every, step, position)
+                (self.optimizer.correct(loss, weight) / args.accumulate).backward()
+            total += loss.detach()
+        if not nn.utils.clip_grad_norm_(self.model.parameters(), 1.0).isfinite():
+            raise InputError(f"Training diverged at step {step + 1}. Lower --lr or --correction.")
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.ranks > 1:
+            dist.all_reduce(total)
+        return total.item() / (args.accumulate * self.ranks)
+
+
+def settings_of(args: argparse.Namespace, sequences: Tensor) -> dict[str, Any]:
+    """All that the final weights depend on. The text may move, but not change."""
+    free = {"text", "output", "save_every"}
+    options = {f"--{k.replace('_', '-')}": v for k, v in vars(args).items() if k not in free}
+    return options | {
+        "the tokenized text's hash": hashlib.sha256(sequences.numpy()).hexdigest()[:16],
+        "the number of processes": dist.get_world_size() if dist.is_initialized() else 1,
+    }
+
+
+def finetune(args: argparse.Namespace, device: torch.device) -> None:
+    text = read_text(args.text)
+    tokenizer = from_pretrained(AutoTokenizer, args.model)
+    sequences = to_sequences(text, tokenizer, args)
+    held = min(MOST_HELD_OUT, math.ceil(len(sequences) / 10))
+    training, held_out = sequences[:-held], sequences[-held:]
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {args.output}: {error.strerror}.") from None
+    path, settings = args.output / "checkpoint.pt", settings_of(args, sequences)
+    checkpoint = load_checkpoint(path, settings)
+
+    run, first = Run(args, device), 0
+    if checkpoint is not None:
+        first = checkpoint["step"]
+        run.model.load_state_dict(checkpoint.pop("model"))
+        run.optimizer.load_state_dict(checkpoint.pop("optimizer"))
+        run.report(f"resuming from {path}")
+    if run.ranks > 1:
+        firsts: list[int | None] = [None] * run.ranks
+        dist.all_gather_object(firsts, first)
+        if len(set(firsts)) > 1:
+            raise InputError(
+                "The processes found different checkpoints. Share --output among them."
+            )
+
+    run.report(f"step {first}: held-out loss {run.held_out_loss(held_out):.4f}")
+    steps = tqdm(range(first, args.steps), initial=first, total=args.steps, disable=run.rank > 0)
+    for step in steps:
+        loss, done = run.train_step(step, training), step + 1
+        steps.set_postfix(loss=f"{loss:.4f}", refresh=False)
+        if run.rank == 0 and (done % args.save_every == 0 or done == args.steps):
+            state = {"model": run.model.state_dict(), "optimizer": run.optimizer.state_dict()}
+            save_checkpoint(path, state | {"step": done, "settings": settings})
+            run.report(f"step {done}: training loss {loss:.4f}, saved")
+    if run.rank == 0:
+        run.report(f"step {args.steps}: held-out loss {run.held_out_loss(held_out):.4f}")
+        run.model.save_pretrained(args.output / "model")
+        tokenizer.save_pretrained(args.output / "model")
+        run.report(f"the model is in {args.output / 'model'}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        finetune(args, device)
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,195 @@
+"""examples/finetune_lm.py, on a tiny random GPT-2 with dropout and a tokenizer of single bytes."""
+
+import os
+import signal
+import subprocess
+import sys
+import unicodedata
+
+import finetune_files
+import finetune_lm
+import pytest
+import tokenizers
+import torch
+import transformers
+from training import assert_identical, assert_same_weights, flat
+from two_processes import ON_CPU, torchrun
+
+TEXT = "".join(f"{n} café, Ελληνικά, 日本語 and עברית.\n" for n in range(6))
+
+
+@pytest.fixture(autouse=True)
+def like_the_subprocesses(monkeypatch):
+    """The device and the thread count decide the last bits."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretrained")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: i for i, token in enumerate(["<|endoftext|>", *alphabet])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=257, n_embd=8, n_layer=2, n_head=2, n_positions=16, eos_token_id=0
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_bytes(TEXT.encode())
+    return path
+
+
+@pytest.fixture
+def command(pretrained, text, tmp_path):
+    def arguments(output, *changes):
+        options = (
+            f"--context 16 --batch-size 2 --accumulate 2 --steps 3 --lr 0.01 {' '.join(changes)}"
+        )
+        paths = [text, "--model", pretrained, "--output", tmp_path / output]
+        return [*map(str, paths), *options.split()]
+
+    return arguments
+
+
+@pytest.fixture
+def weights(tmp_path):
+    def load(output):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / output / "model")
+        return flat(model.parameters())
+
+    return load
+
+
+@pytest.fixture
+def run(command, weights):
+    def finetune(output, *changes):
+        finetune_lm.main(command(output, *changes))
+        return weights(output)
+
+    return finetune
+
+
+@pytest.fixture
+def no_model(monkeypatch):
+    def forbid():
+        monkeypatch.setattr(finetune_lm, "Run", lambda *_: pytest.fail("The model was loaded."))
+
+    return forbid
+
+
+def test_a_killed_run_resumes_to_the_same_bits(command, run, tmp_path, capsys):
+    options = "--steps 16 --save-every 1 --correct-every 3"  # more than an epoch
+    program = [sys.executable, finetune_lm.__file__, *command("killed", options)]
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    with subprocess.Popen(program, env=os.environ | ON_CPU, **pipes) as process:
+        next(line for line in process.stdout if line.startswith("step 2: training loss"))
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    saved = torch.load(tmp_path / "killed" / "checkpoint.pt")["step"]
+    assert 2 <= saved < 16
+
+    resumed = run("killed", options)
+    assert f"step {saved}: held-out" in capsys.readouterr().out
+    assert_identical(resumed, run("whole", options))
+    losses = [line for line in capsys.readouterr().out.splitlines() if "held-out" in line]
+    before, after = (float(line.split()[-1]) for line in losses)
+    assert after < before - 0.3
+
+
+def test_a_write_cut_short_keeps_the_last_checkpoint(tmp_path, monkeypatch):
+    def write_half(checkpoint, file):
+        file.write(b"PK")
+        raise KeyboardInterrupt
+
+    path = tmp_path / "checkpoint.pt"
+    finetune_files.save_checkpoint(path, {"settings": {}, "step": 1})
+    monkeypatch.setattr(torch, "save", write_half)
+    with pytest.raises(KeyboardInterrupt):
+        finetune_files.save_checkpoint(path, {"settings": {}, "step": 2})
+    assert finetune_files.load_checkpoint(path, {})["step"] == 1
+
+
+def test_two_processes_train_as_one_with_twice_the_accumulation(command, run, weights):
+    torchrun(finetune_lm.__file__, *command("two", "--precision fp32"))
+    alone = "--precision fp32 --accumulate 4"
+    # Adam's division turns fp32 rounding of gradients that should be zero into steps.
+    assert_same_weights(weights("two"), run("one", alone), 1e-4)
+    assert (weights("two") - run("adamw", alone, "--correction 0")).abs().max() > 1e-2
+    with pytest.raises(SystemExit, match="number of processes was 2 and is now 1"):
+        run("two", "--precision fp32")
+
+
+def test_a_finished_run_is_left_as_it_is(run):
+    assert_identical(run("out"), run("out", "--save-every 2"))
+
+
+def test_resuming_with_other_settings_or_text_is_refused(run, text, no_model):
+    run("out")
+    no_model()
+    for change in ("--lr 0.02", "--steps 4", "--seed 1", "--precision fp32", "--correct-every 2"):
+        with pytest.raises(SystemExit, match="{} was .* and is now {}".format(*change.split())):
+            run("out", change)
+    text.write_bytes(TEXT.replace("3", "4").encode())
+    with pytest.raises(SystemExit, match="text's hash was"):
+        run("out")
+
+
+@pytest.mark.parametrize("kept", [0, 1000])
+def test_a_damaged_checkpoint_is_refused(run, tmp_path, kept):
+    run("out", "--steps 1")
+    path = tmp_path / "out" / "checkpoint.pt"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(SystemExit, match="damaged"):
+        run("out", "--steps 1")
+
+
+def test_a_bom_line_endings_and_decomposed_accents_change_nothing(run, text):
+    clean = run("clean", "--steps 1")
+    variants = ["\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), unicodedata.normalize("NFD", TEXT)]
+    for number, variant in enumerate(variants):
+        text.write_bytes(variant.encode())
+        assert finetune_files.read_text(text) == TEXT
+        assert_identical(run(str(number), "--steps 1"), clean)
+
+
+BAD_FILES = {
+    "missing": (None, "Cannot read .*text.txt: No such file"),
+    "empty": (b"", "is empty"),
+    "blank": (b"\xef\xbb\xbf \r\n", "is empty"),
+    "short": (b"x" * 31, "too short: it has 31 tokens.* 32"),
+    "latin-1": ("one\ntwo\ncafé\n".encode("latin-1"), "not UTF-8, from line 3"),
+    "utf-16": (TEXT.encode("utf-16"), "not UTF-8, from line 1"),
+    "utf-16-le": (("plain " * 20).encode("utf-16-le"), "NUL bytes"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), BAD_FILES.values(), ids=BAD_FILES)
+def test_a_bad_file_is_refused_before_the_model_loads(content, message, run, text, no_model):
+    no_model()
+    text.unlink()
+    if content is not None:
+        text.write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        run("out")
+
+
+def test_a_context_beyond_the_models_is_refused(run, no_model):
+    no_model()
+    with pytest.raises(SystemExit, match="at most 16 tokens"):
+        run("out", "--context 17")
+
+
+def test_divergence_stops_the_run_before_it_is_saved(run, tmp_path):
+    with pytest.raises(SystemExit, match="diverged at step 2"):
+        run("out", "--lr 1e30 --save-every 1")
+    assert torch.load(tmp_path / "out" / "checkpoint.pt")["step"] == 1

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import contenders
@@ -25,6 +24,11 @@ class Workload:
     params: list[Tensor]
     hvps: list[Tensor]
     baselines: dict[str, Update]
+
+    @property
+    def steps_per_round(self) -> int:
+        """On a GPU the host prepares one step while the device runs the last, as in training."""
+        return 8 if self.params[0].is_cuda else 1
 
     def wait(self) -> None:
         if self.params[0].is_cuda:
@@ -77,11 +81,19 @@ def build(case: str, contender: str, workload: Workload) -> Update:
     return contenders.copy(params) if contender == "copy" else contenders.fused_adamw(params)
 
 
-def seconds(run: Callable[[], object], workload: Workload) -> float:
+def one_round(update: Update, workload: Workload) -> None:
+    update.run()
+    for _ in range(workload.steps_per_round - 1):
+        update.before()
+        update.run()
+    workload.wait()
+
+
+def seconds(update: Update, workload: Workload) -> float:
+    update.before()
     workload.wait()
     start = time.perf_counter()
-    run()
-    workload.wait()
+    one_round(update, workload)
     return time.perf_counter() - start
 
 
@@ -92,8 +104,7 @@ def test_update(benchmark, workload, case, contender):
         contenders.fused_adamw(workload.params) if is_adam else workload.baselines["fused-sgd"]
     )
     for _ in range(3):
-        update.before()
-        once = seconds(update.run, workload) + seconds(baseline.run, workload)
+        once = seconds(update, workload) + seconds(baseline, workload)
     update.before()
     temporary = peak_bytes(update.run, workload.params[0].device)
 
@@ -101,20 +112,21 @@ def test_update(benchmark, workload, case, contender):
     baseline_times = []
 
     def between() -> None:
-        baseline_times.append(seconds(baseline.run, workload))
+        baseline_times.append(seconds(baseline, workload))
         update.before()
         workload.wait()
 
     benchmark.group = f"{workload.model} {workload.dtype}"
     rounds = max(LEAST_ROUNDS, min(MOST_ROUNDS, int(SECONDS / once)))
-    benchmark.pedantic(lambda: (update.run(), workload.wait()), setup=between, rounds=rounds)
+    benchmark.pedantic(lambda: one_round(update, workload), setup=between, rounds=rounds)
     benchmark.extra_info.update(
         model=workload.model,
         dtype=workload.dtype,
         case=case,
         contender=contender,
         baseline="fused-adamw" if is_adam else "fused-sgd",
-        baseline_seconds=statistics.median(baseline_times),
+        baseline_seconds=statistics.median(baseline_times) / workload.steps_per_round,
+        steps_per_round=workload.steps_per_round,
         bytes_moved=update.bytes_per_element * sum(p.numel() for p in workload.params),
         state_bytes=sum(tensor.nbytes for tensor in update.state()),
         temporary_bytes=temporary,

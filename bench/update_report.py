@@ -25,7 +25,7 @@ class Row:
 def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
     """`benchmarks` is the list of that name in pytest-benchmark's JSON."""
     results = [
-        (b["extra_info"], b["stats"]["median"])
+        (b["extra_info"], b["stats"]["median"] / b["extra_info"].get("steps_per_round", 1))
         for b in benchmarks
         if "bytes_moved" in b["extra_info"]
     ]

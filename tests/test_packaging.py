@@ -16,7 +16,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 NO_COMPILER = {"CXX": "no-such-compiler"}
 # Unoptimized code builds several times sooner, and these tests time nothing.
-NO_NVCC = {"CUDA_HOME": str(ROOT / "no-such-toolkit"), "CXXFLAGS": "-Og"}
+NO_NVCC = {"CUDA_HOME": str(ROOT / "no-such-toolkit"), "CXXFLAGS": "-O0 -Dalways_inline="}
 ONE_STEP = """
 import torch, sgdhess_fused, importlib.util as u
 x = torch.ones(3, requires_grad=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from ..torch_private import autograd as private
@@ -50,7 +51,7 @@ class DropInAudit:
         }
         if self._suspects:
             self._ours = set(map(id, params))
-            trained = [p for p in params if p.requires_grad and p.is_leaf]
+            trained = [p for p in params if p.requires_grad and p.is_leaf and not is_lazy(p)]
             self._hooks = [p.register_post_accumulate_grad_hook(self._search) for p in trained]
 
     def _search(self, _: Tensor) -> None:

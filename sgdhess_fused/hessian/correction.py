@@ -7,19 +7,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .. import tensor_parallel
 from ..ledger import scalar_dtype
 from ..sharding import Ranks, is_sharded, local_operand, shard_count
 from ..torch_private import autograd as private
 from ..torch_private.distributed import FSDP2_NODE, SYNC_BATCH_NORM_NODE
 from ..torch_private.nodes import receives_float16
 from ..torch_private.optim import norm_of_each
-from . import repairs
 from .graph import differentiable_gradients
-from .product import Tensors, float16_scale, product, scaled
+from .product import Tensors, all_finite, float16_product, product
 from .walk import nodes_behind
 
-repairs._REPLACEMENTS.update(tensor_parallel.REPLACEMENTS)
 _HIDDEN_COLLECTIVES = {
     SYNC_BATCH_NORM_NODE: (
         "SyncBatchNorm's backward sums across ranks outside autograd, so the Hessian term would "
@@ -137,7 +134,8 @@ def _plain(scalar: Any) -> Tensor:
 
 
 def corrected_loss(loss: Tensor, params: Sequence[Tensor], term: Term) -> Tensor:
-    if not (term.wants_product or term.wants_squared_norm):
+    frozen = not any(param.requires_grad for param in params)
+    if frozen or not (term.wants_product or term.wants_squared_norm):
 
         def only_record(upstream: Tensor, loss: Tensor) -> Tensors:
             term.record(None)
@@ -181,7 +179,8 @@ def _outright(loss: Tensor, survey: Survey, term: Term) -> Tensor:
         _refuse_unequal_factors(upstream, params, term)
         seed = torch.where(upstream == 0, 1, upstream)
         with torch.enable_grad():
-            grads = differentiable_gradients(loss, params, seed, values=term.wants_squared_norm)
+            values = term.wants_squared_norm or survey.has_float16
+            grads = differentiable_gradients(loss, params, seed, values=values)
         squared_norm = None
         if term.wants_squared_norm:
             squared_norm = gradient_squared_norm(grads, params, loss)
@@ -191,18 +190,34 @@ def _outright(loss: Tensor, survey: Survey, term: Term) -> Tensor:
         unscale = (_plain(upstream) != 0).float()
         if term.wants_product:
             directions = term.directions(params, torch.ones_like(unscale))
-            if survey.has_float16 and any(d is not None for d in directions):
-                scale = float16_scale(directions)
-                directions, unscale = scaled(directions, scale), unscale / scale.to(unscale.device)
             with private.gradient_hooks_muted(params):  # they will see the sum
-                hvps = product(grads, params, directions, retain_graph=True)
-        term.record(squared_norm)
-        return [
+                if survey.has_float16 and any(d is not None for d in directions):
+                    hvps, scale = float16_product(grads, params, directions)
+                    unscale = unscale / scale.to(unscale.device)
+                else:
+                    hvps = product(grads, params, directions, retain_graph=True)
+        terms = [
             weighted_product(h, ratio, unscale)
             for h, ratio in zip(hvps, term.ratios(params), strict=True)
         ]
+        _refuse_float16_overflow(terms, hvps, upstream)
+        term.record(squared_norm)
+        return terms
 
     return CorrectedLoss.apply(term, backward, loss, *params)
+
+
+def _refuse_float16_overflow(terms: Tensors, hvps: Tensors, upstream: Tensor) -> None:
+    narrow = [t for t in terms if t is not None and t.dtype == torch.float16]
+    if not narrow or (upstream.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    # While there is a loss scale to lower, GradScaler will see the overflow and lower it.
+    if not all_finite(narrow) and all_finite(hvps) and _plain(upstream).abs() <= 1:
+        raise RuntimeError(
+            "c·H·d is too large for an fp16 .grad. c grows as the gradient's weight in m "
+            "falls, as it does in AdaptiveSGDHess when lr nears 0. Use bf16 or fp32 weights, or "
+            "loss.backward(create_graph=True)."
+        )
 
 
 def _on(ratio: Tensor | float, like: Tensor) -> Tensor | float:

@@ -28,7 +28,6 @@ def differentiable_gradients(
     """
     outputs = [loss] if isinstance(loss, Tensor) else list(loss)
     params = list(params)
-    refusals.refuse_old_dtensor(params)
     nodes = list(nodes_behind(outputs))
     for node in nodes:
         refusals.refuse_before_backward(node)
@@ -50,8 +49,6 @@ def check_gradient_graph(grads: Iterable[Tensor | None]) -> None:
 
     The first backward is over, so of the repairs only that of `padding_idx` is still possible.
     """
-    grads = list(grads)
-    refusals.refuse_old_dtensor(grads)
     for node in nodes_behind(grads):
         refusals.refuse_after_backward(node)
         refusals.refuse_if_once_differentiable(node)

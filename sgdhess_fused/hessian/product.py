@@ -1,12 +1,15 @@
 """H·d from gradients that kept their graph."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from ..sharding import Ranks, local
 from ..tensor_parallel import refuse_unrepaired
+from ..torch_private import autograd as private
 from ..torch_private.nodes import receives_float16
 from .graph import autocast_disabled, check_gradient_graph
 from .walk import nodes_behind
@@ -72,23 +75,67 @@ def drop_in_product(
     check_gradient_graph(grads)
     if all(d is None for d in directions):
         return [None] * len(params), None
-    if not any(map(receives_float16, nodes)):
-        if loss_scale is None:
+    _refuse_replaced_gradients(grads, params, directions, nodes)
+    with _explaining_a_spent_graph():
+        if any(map(receives_float16, nodes)):
+            hvps, factor = float16_product(grads, params, directions)
+        elif loss_scale is None:
             return product(grads, params, directions, retain_graph=False), None
-        factor = (LARGEST_LOSS_SCALE / loss_scale).clamp(max=1)
-        hvps = product(grads, params, scaled(directions, factor), retain_graph=False)
-        return hvps, factor * loss_scale
+        else:
+            factor = (LARGEST_LOSS_SCALE / loss_scale).clamp(max=1)
+            hvps = product(grads, params, scaled(directions, factor), retain_graph=False)
+    return hvps, factor if loss_scale is None else factor * loss_scale.to(factor.device)
 
-    # GradScaler sees only g. If h alone overflowed it would not back off, and every step from then
-    # on would be skipped; so wait for the result here, and try again with a smaller d.
+
+def float16_product(
+    grads: Tensors, params: Sequence[Tensor], directions: Tensors
+) -> tuple[list[Tensor | None], Tensor]:
+    """factor × H·d through a graph that has fp16 in it, and the factor.
+
+    An activation's change along d can overflow whatever the loss scale is, and a skipped step keeps
+    d. So GradScaler could never recover: wait for the result here, and retry with a smaller d.
+    """
     factor = float16_scale(directions)
-    for retries_left in reversed(range(RETRIES + 1)):
+    can_wait = not (factor.is_cuda and torch.cuda.is_current_stream_capturing())
+    for retries_left in reversed(range(RETRIES + 1 if can_wait else 1)):
         hvps = product(grads, params, scaled(directions, factor), retain_graph=True)
-        if (
-            not retries_left
-            or largest_magnitude(hvps).isfinite()
-            or not largest_magnitude(grads).isfinite()
-        ):
+        if not retries_left or all_finite(hvps) or not all_finite(grads):
             break
         factor = factor * RETRY_FACTOR
-    return hvps, factor if loss_scale is None else factor * loss_scale.to(factor.device)
+    return hvps, factor
+
+
+def all_finite(tensors: Tensors) -> bool:
+    return bool(largest_magnitude(tensors).isfinite())
+
+
+def _refuse_replaced_gradients(
+    grads: Tensors, params: Sequence[Tensor], directions: Tensors, nodes: Sequence[Node]
+) -> None:
+    """H is symmetric: if other gradients depend on a parameter, its own cannot be a constant."""
+    graphless = {
+        id(p)
+        for p, g, d in zip(params, grads, directions, strict=True)
+        if g is not None and d is not None and not g.requires_grad
+    }
+    leaves = (private.leaf_of(n) for n in nodes if private.kind(n) == private.LEAF_NODE)
+    if graphless and not graphless.isdisjoint(map(id, leaves)):
+        raise RuntimeError(
+            "A .grad was replaced after backward(create_graph=True) and lost its graph, so its "
+            "share of the Hessian term is gone. Change it in place under torch.no_grad(), or use "
+            "optimizer.correct(loss).backward()."
+        )
+
+
+@contextlib.contextmanager
+def _explaining_a_spent_graph() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "a second time" not in str(error) and "inplace operation" not in str(error):
+            raise
+        raise RuntimeError(
+            "The graph of backward(create_graph=True) was freed, or a tensor in it was changed by "
+            "an inplace operation, before step() could take H·d. Another optimizer's step does "
+            "both. Use optimizer.correct(loss).backward(), which leaves nothing for step() to take."
+        ) from error

@@ -1,14 +1,10 @@
 """What has no exact Hessian term and cannot be given one, each with its remedy."""
 
-from collections.abc import Iterable
-
 import torch
-from torch import Tensor
 from torch.autograd.graph import Node
 
 from sgdhess_fused.hessian.attention import Gradients
 from sgdhess_fused.hessian.repairs import hook_once, is_hooked
-from sgdhess_fused.sharding import is_sharded
 from sgdhess_fused.torch_private import autograd as private
 
 _IN_CONTEXT = "Run the forward pass inside `with sgdhess_fused.twice_differentiable():`"
@@ -78,15 +74,6 @@ def refuse_after_backward(node: Node) -> None:
             if operator in complaint:
                 raise RuntimeError(f"torch has no second derivative for {operation}. {_TOO_LATE}")
         raise RuntimeError(f"torch lacks a second derivative: {complaint}. {_REWRITE}")
-
-
-def refuse_old_dtensor(tensors: Iterable[Tensor | None]) -> None:
-    sharded = any(tensor is not None and is_sharded(tensor) for tensor in tensors)
-    if sharded and not private.dtensor_backward_is_differentiable():
-        raise RuntimeError(
-            f"In torch {torch.__version__}, DTensor's backward drops the graph that the Hessian "
-            "term needs. Upgrade to torch 2.13 or later, or use `lookahead=True`."
-        )
 
 
 def refuse_if_once_differentiable(node: Node) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from sgdhess_fused import tensor_parallel
 from sgdhess_fused.hessian.attention import Gradients, differentiable_attention_gradients
 from sgdhess_fused.torch_private import autograd as private
 
@@ -77,6 +78,7 @@ def _hardsigmoid_gradients(node: Node, grads: Gradients, output_grad: Tensor) ->
 
 _REPLACEMENTS: dict[str, Callable[[Node, Gradients, Tensor], Gradients]] = {
     **dict.fromkeys(private.ATTENTION_NODES, differentiable_attention_gradients),
+    **tensor_parallel.REPLACEMENTS,
     private.WEIGHT_NORM_NODE: _weight_norm_gradients,
     private.HARDSIGMOID_NODE: _hardsigmoid_gradients,
 }

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from .. import backends
@@ -17,7 +18,7 @@ from . import capture, checks, loading, options, parallel, ways
 from .corrections import Corrections, Term
 from .displacement import displacements
 from .engine import Engine
-from .state import SCHEMAS
+from .state import SCHEMAS, making_state
 
 
 class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
@@ -181,6 +182,8 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         parallel.check_step(params)
         if capturing := capture.is_capturing():
             capture.check_capturable(self.param_groups, self.defaults)
+        if "max_norm" in first and "max_norm" not in self.defaults:
+            options.refuse_options_of_other_rules(first, self.defaults, type(self).__name__)
         grads = [param.grad for param in params]
         step = Step(
             self.rule,
@@ -248,7 +251,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         params = self._params()
         steps = displacements(SCHEMAS[self.rule], self.state, params)
         return [
-            torch.zeros_like(p) if d is None else d.to(p.dtype)
+            torch.zeros_like(p.data if is_lazy(p) else p) if d is None else d.to(p.dtype)
             for p, d in zip(params, steps, strict=True)
         ]
 
@@ -284,7 +287,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         def read(_: object, checkpoint: dict[str, Any]) -> dict[str, Any]:
             groups = loading.read_groups(checkpoint, self.param_groups, self.rule)
             self._read_groups(groups)
-            with torch.no_grad():
+            with making_state():
                 loaded["state"] = loading.read_state(
                     checkpoint, groups, self.param_groups, self.rule
                 )

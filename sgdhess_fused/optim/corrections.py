@@ -65,6 +65,7 @@ class Term:
         self.owner: object = corrections
         self.corrections = corrections
         self.rule, self.groups, self.state, self.weight = rule, groups, state, weight
+        self.params = [param for params in members for param in params]
         self.group_of = {id(p): number for number, params in enumerate(members) for p in params}
         self.keys = [fold_key(rule, group) for group in groups]
         self.wants_product = weight > 0 and any(g.correction and g.keep for g in groups)
@@ -79,7 +80,7 @@ class Term:
     def ratios(self, params: Sequence[Tensor]) -> list[Tensor | float]:
         ratios: list[Tensor | float] = []
         for param in params:
-            entry = self.state.get(param, {})
+            entry = self._entry(param)
             if self.rule is Rule.ADAM:
                 ratios.append(self._ratio(param))
             elif "step" not in entry:
@@ -96,10 +97,15 @@ class Term:
             return None
         if self.rule is Rule.ADAM:
             return self._ratio(params[0])
-        entries = [self.state.get(p, {}) for p in params]
+        entries = [self._entry(p) for p in params]
         if not any("step" in entry for entry in entries):
             return 0.0
         return self._ratio(params[0]) if self._are_alike(params, entries) else None
+
+    def _entry(self, param: Tensor) -> Entry:
+        """Without a momentum the next step is a first one, whatever else the entry holds."""
+        entry = self.state.get(param, {})
+        return entry if SCHEMAS[self.rule].momentum in entry else {}
 
     def _are_alike(self, params: Sequence[Tensor], entries: Sequence[Entry]) -> bool:
         # A state that was reset or replaced has another `step` tensor.
@@ -111,7 +117,7 @@ class Term:
             return True
         if not all("step" in entry for entry in entries) or is_capturing():
             return False
-        everyone = {id(p): e for p, e in self.state.items() if "step" in e}
+        everyone = {id(p): e for p in self.params if "step" in (e := self._entry(p))}
         scalars = [
             torch.stack([e["step"], e.get("eta", e["step"] * 0)]).to(params[0].device)
             for e in everyone.values()

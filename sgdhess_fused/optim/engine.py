@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..ledger import Column, Ledger, Total, scalar_dtype
+from ..ledger import Ledger, Total, scalar_dtype
 from ..plan import Operands, Runner, Signal, Step
 from ..sharding import PLAIN_TYPES, local, local_operand
 from ..torch_private.optim import Likeness, profiled
 from . import capture, checks
-from .state import Entry, Schema
+from .state import Entry, Schema, making_state
 from .store import STATISTICS, Groups, Store
 
 Signals = Mapping[Signal, Tensor]
@@ -43,12 +43,9 @@ class Engine:
         state: dict[Tensor, Entry],
     ) -> None:
         with profiled("prepare"):
-            store = self._prepare(step, groups, params, state)
+            store = self._prepare(step, signals, groups, params, state)
         if store is None:
             return
-        step.spread = len(store.plans) > 1 or store.ranks.size > 1
-        if store.ranks.size > 1 and Signal.FOUND_INF in signals:
-            step.skip_nonfinite = True  # so that one rank's overflow stops them all
         runs = [
             runner.run(step, _with_signals(quiet, signals))
             for runner, quiet in zip(self._runners, self._quiet_signals, strict=True)
@@ -70,7 +67,12 @@ class Engine:
         torch.autograd.graph.increment_version(self._written)
 
     def _prepare(
-        self, step: Step, groups: Groups, params: list[Tensor], state: dict[Tensor, Entry]
+        self,
+        step: Step,
+        signals: Signals,
+        groups: Groups,
+        params: list[Tensor],
+        state: dict[Tensor, Entry],
     ) -> Store | None:
         """Check the step, and bring the store and the runners up to date with it."""
         grads, hvps = step.grads, step.hvps
@@ -80,9 +82,10 @@ class Engine:
             step.grads, step.hvps = _local_operands(grads, params), _local_operands(hvps, params)
         store = self._store
         current = store is not None and store.is_current(groups, params, state)
-        if current and self._operands is not None:
+        if store is not None and current and self._operands is not None:
             like_grads, like_hvps = self._operands
             if like_grads.matches(step.grads) and like_hvps.matches(step.hvps):
+                _note_spread(step, signals, store)
                 return store
 
         if plain:
@@ -91,12 +94,19 @@ class Engine:
         active = [i for i, grad in enumerate(grads) if grad is not None]
         if store is None or not current or not set(store.stateless).isdisjoint(active):
             self._check_state_may_move()
-            store = self._store = Store(self._schema, groups, state, active, self._statistics)
-            self._quiet_signals = [_quiet_signals(plan.device) for plan in store.plans]
+            rates = {} if store is None else store.rates()
+            store, self._store, self._runners = None, None, []  # frees state that was cleared
+            with making_state():
+                store = Store(self._schema, groups, state, active, self._statistics, rates)
+                self._quiet_signals = [_quiet_signals(plan.device) for plan in store.plans]
+            self._store = store
         if not store.plans:
             self._store = None
             return None
         self._statistics = store.plans[0].ledger.totals[STATISTICS]
+        _note_spread(
+            step, signals, store
+        )  # a runner may compile for the sweeps that follow from it
         self._runners = [
             backends.module(name).Runner(plan, step)
             for name, plan in zip(store.backends, store.plans, strict=True)
@@ -124,7 +134,7 @@ class Engine:
         if self._statistics is not None:
             totals[STATISTICS] = self._statistics
         plans = self._store.plans if self._store else []
-        rows = {slot.group: (plan, slot.row) for plan in plans for slot in plan.slots}
+        rates = self._store.rates() if self._store else {}
 
         stats = {"momentum_norm": totals[Total.MOMENTUM_NORM]}
         if self._store and not self._took_norm:
@@ -136,13 +146,16 @@ class Engine:
                 del stats["momentum_norm"]
         stats["clip_factor"] = totals[Total.CLIP_FACTOR]
         for number in range(group_count):
-            row = totals.new_zeros(len(Column))
-            if number in rows:
-                plan, index = rows[number]
-                row.copy_(plan.ledger.rows[index])
             suffix = f"_{number}" if number else ""
-            stats[f"eta{suffix}"], stats[f"alpha{suffix}"] = row[Column.ETA], row[Column.ALPHA]
+            pair = rates[number].to(totals, copy=True) if number in rates else totals.new_zeros(2)
+            stats[f"eta{suffix}"], stats[f"alpha{suffix}"] = pair
         return stats | {"skips": totals[Total.SKIPS]}
+
+
+def _note_spread(step: Step, signals: Signals, store: Store) -> None:
+    step.spread = len(store.plans) > 1 or store.ranks.size > 1
+    if store.ranks.size > 1 and Signal.FOUND_INF in signals:
+        step.skip_nonfinite = True  # so that one rank's overflow stops them all
 
 
 def _local_operands(operands: Operands, params: Sequence[Tensor]) -> Operands:

@@ -4,6 +4,7 @@ Optimizer.load_state_dict would round fp32 state to a 16-bit parameter's dtype a
 so the state is rebuilt here. Nothing here changes the optimizer or the checkpoint.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ..ledger import Column, scalar_dtype
 from ..plan import Rule
+from ..sharding import is_sharded
 from .checks import namer
 from .state import SCHEMAS, Entry, Schema, buffer_mismatch, key_of, new_buffer
 
@@ -69,7 +71,7 @@ def _check_ours(old: Options, now: Options) -> None:
 
 
 def _check_foreign(old: Options, rule: Rule) -> None:
-    mark, origin = ("betas", "AdamW") if rule is Rule.ADAM else ("dampening", "SGD")
+    mark, origin = ("amsgrad", "AdamW") if rule is Rule.ADAM else ("dampening", "SGD")
     if mark not in old:
         raise ValueError(
             f"The checkpoint is of another optimizer: its groups have no {mark!r}. This one "
@@ -94,13 +96,14 @@ def read_state(
         for old, group, now in zip(checkpoint["param_groups"], groups, current, strict=True)
         for key, param in zip(old["params"], now["params"], strict=True)
     ]
-    if strays := checkpoint["state"].keys() - {member[0] for member in members}:
+    others = checkpoint["state"].keys() - {member[0] for member in members}
+    if strays := [key for key in others if not isinstance(key, str) or key.isdigit()]:
         raise ValueError(
             f"The checkpoint has state for {sorted(map(repr, strays))[:3]}, which its groups do "
             "not list. Save it again with state_dict(); JSON, for one, turns the keys into strings."
         )
 
-    state = {}
+    state = {key: copy.deepcopy(checkpoint["state"][key]) for key in others}  # a subclass's own
     for index, (key, param, group, ours) in enumerate(members):
         entry = {k: v for k, v in checkpoint["state"].get(key, {}).items() if v is not None}
         for buffer in (schema.momentum, schema.second, "compensation", "displacement"):
@@ -137,8 +140,6 @@ def _translated(entry: Entry, group: Options, rule: Rule) -> Entry:
     }
     if rule is Rule.ADAPTIVE:
         translated["eta"] = group["lr"] / group["w"] ** (1 / 3)
-    if rule is Rule.ADAM:
-        translated["step_eps"] = group["eps"] or 1.0  # any that keeps 0/0 out of d = 0
     if "displacement" in entry and group.get("nesterov"):
         translated |= {schema.second: entry["displacement"], "step_scale": 1.0}
     elif "displacement" in entry:
@@ -169,4 +170,8 @@ def _copied(entry: Entry, param: Tensor, schema: Schema, group: Options, name: s
         if value.numel() != 1:
             raise ValueError(f"The checkpoint is damaged: the {key} of {name} is not a scalar.")
         copied[key] = value.detach().reshape(()).clone()
+    # SGD's momentum, loaded in place over a fresh optimizer's state, comes with no count of steps.
+    momentum: Any = copied[schema.momentum]
+    if copied["step"] == 0 and (momentum.full_tensor() if is_sharded(momentum) else momentum).any():
+        copied["step"] += 1
     return copied

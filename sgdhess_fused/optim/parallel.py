@@ -76,11 +76,11 @@ def check_correct(params: Sequence[Tensor]) -> None:
             )
 
 
-def mean_over_ranks(total: Tensor, count: int, params: Sequence[Tensor]) -> Tensor:
+def mean_over_ranks(total: Tensor, count: Tensor, params: Sequence[Tensor]) -> Tensor:
     """The mean of `count` values, summing to `total`, and of the other ranks' likewise."""
     if not _is_distributed():
-        return total / count
-    sums = torch.stack([total, torch.full_like(total, count)])
+        return total / count.clamp(min=1)
+    sums = torch.stack([total, count.to(total)])
     groups = {
         tuple(dist.get_process_group_ranks(wrapper.process_group)): wrapper.process_group
         for wrapper in wrappers.around(params)
@@ -103,7 +103,7 @@ def mean_over_ranks(total: Tensor, count: int, params: Sequence[Tensor]) -> Tens
             RuntimeWarning,
             stacklevel=2,
         )
-    return sums[0] / sums[1]
+    return sums[0] / sums[1].clamp(min=1)
 
 
 def _refuse_zero_redundancy() -> None:

@@ -1,5 +1,6 @@
 """The schedule of Algorithm 1."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -41,9 +42,11 @@ class CubeRootSchedule(LRScheduler):
         return [self._eta(self.last_epoch + 1)] * len(self.optimizer.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also restores the options, which building this schedule reset to those of step 1."""
+        """Also restores the options, if building this schedule left them at those of step 1."""
         super().load_state_dict(state_dict)
-        if self.last_epoch <= 0:  # in a SequentialLR, its turn may not have come
+        # Otherwise they came from a checkpoint or another schedule, as within a SequentialLR.
+        first = self.optimizer.param_groups[0]
+        if self.last_epoch <= 0 or not math.isclose(first["lr"], self._eta(1), rel_tol=1e-6):
             return
         for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             if isinstance(group["lr"], Tensor):

@@ -1,6 +1,7 @@
 """What a parameter's entry in `optimizer.state` holds. docs/checkpoints.md describes the keys."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -48,8 +49,8 @@ class Schema:
         denominator = torch.sqrt(local(entry[self.second]), out=local(direction)).add_(
             entry["step_eps"]
         )
-        # Before a first step that was not skipped, this is 0/0.
-        denominator.masked_fill_(entry["step"] == 0, 1)
+        # Where there was no step there is no step_eps, and this could be 0/0.
+        denominator.masked_fill_(entry["step_scale"] == 0, 1)
         torch.div(local(entry[self.momentum]), denominator, out=denominator)
         return direction
 
@@ -64,6 +65,13 @@ SCHEMAS = {
     ),
     Rule.ADAM: ADAM_SCHEMA,
 }
+
+
+@contextlib.contextmanager
+def making_state() -> Iterator[None]:
+    """State made under inference_mode could not be written to outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def key_of(place: IntEnum) -> str:

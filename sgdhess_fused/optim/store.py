@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..ledger import Ledger, Total
+from ..ledger import Column, Ledger, Total
 from ..plan import Plan, Slot
 from ..sharding import PLAIN_TYPES, Ranks, local
 from ..torch_private.optim import Likeness
@@ -21,8 +21,8 @@ from . import checks
 from .state import Entry, Schema, buffer_fits, buffer_mismatch, key_of, new_buffer
 
 Groups = Sequence[Mapping[str, Any]]
-# Not in `optimizer.state`, so a new store takes them from the old one.
 STATISTICS = slice(Total.SKIPS, None)
+RATES = slice(Column.ETA, Column.ALPHA + 1)
 
 
 def device_key(param: Tensor) -> Hashable:
@@ -38,8 +38,12 @@ class Store:
         state: dict[Tensor, Entry],
         starting: Iterable[int],
         statistics: Tensor | None,
+        rates: Mapping[int, Tensor],
     ) -> None:
-        """Adopt what `state` holds, and give state to the parameters at `starting`."""
+        """Adopt what `state` holds, and give state to the parameters at `starting`.
+
+        `statistics` and each group's `rates` are not in `state`, so they come from the last store.
+        """
         self._schema = schema
         self._params = params = [p for group in groups for p in group["params"]]
         self._sharded = not PLAIN_TYPES.issuperset(map(type, params))
@@ -73,6 +77,8 @@ class Store:
             for row, index in enumerate(indices):
                 param, group = params[index], group_of[index]
                 entry = state.setdefault(param, {})
+                if group in rates:
+                    ledger.rows[row, RATES] = rates[group]
                 self._fill(entry, param, groups[group], ledger.rows[row], totals)
                 keys = schema.momentum, schema.second
                 slots.append(
@@ -85,6 +91,11 @@ class Store:
         arrays = self._arrays()
         self._likeness = Likeness(arrays)
         self._addresses = list(map(Tensor.data_ptr, arrays))
+
+    def rates(self) -> dict[int, Tensor]:
+        """Each group's last η and α."""
+        rows = {slot.group: (plan, slot.row) for plan in self.plans for slot in plan.slots}
+        return {group: plan.ledger.rows[row, RATES] for group, (plan, row) in rows.items()}
 
     def is_current(
         self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, Entry]
@@ -169,5 +180,5 @@ def _outline(
 def _adopt(place: Tensor, value: Tensor | float | None) -> Tensor:
     """Move a scalar into the ledger; the state then holds this view of it."""
     if value is not None:
-        place.copy_(torch.as_tensor(value, dtype=place.dtype).reshape(()))
+        place.copy_(torch.as_tensor(value, dtype=place.dtype, device=place.device).reshape(()))
     return place

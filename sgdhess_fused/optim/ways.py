@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..hessian.audit import DropInAudit
 from ..hessian.product import drop_in_product
+from ..ledger import scalar_dtype
 from ..plan import Rule, Signal, Step
 from ..torch_private.optim import profiled
 from . import parallel
@@ -20,7 +21,8 @@ This step needs the Hessian term H·d and got none. Supply it in one of these wa
   loss.backward(create_graph=True)      then step()
   optimizer.step(hvps=[...])            H·d for displacements(); None where it is zero
   lookahead=True                        a first-order stand-in, with a plain backward()
-correction=0 turns the term off."""
+correction=0 turns the term off. A loss that is linear in the weights has no graph for
+create_graph=True to keep: use one of the other ways."""
 
 
 def supply(
@@ -87,9 +89,14 @@ def _take_corrected(
         )
     step.folded = True
     if step.rule is Rule.ADAPTIVE:
-        norms = corrections.squared_norms
-        total = torch.stack([norm.to(norms[0].device) for norm in norms]).sum()
-        signals[Signal.SQUARED_NORM] = parallel.mean_over_ranks(total, len(norms), params)
+        device = params[0].device
+        nothing = torch.full((), torch.nan, dtype=scalar_dtype(device), device=device)
+        norms = torch.stack([nothing, *(norm.to(nothing) for norm in corrections.squared_norms)])
+        # A call that was not finite spoils .grad too. If the step goes on, the user has dropped or
+        # mended that gradient, and its norm must not stay in the sum for good.
+        finite = norms.isfinite()
+        total = torch.where(finite, norms, 0).sum()
+        signals[Signal.SQUARED_NORM] = parallel.mean_over_ranks(total, finite.sum(), params)
 
 
 def _take_drop_in(

@@ -153,12 +153,6 @@ def gradient_hooks_muted(tensors: Iterable[Tensor]) -> Iterator[None]:
             hooks.update(contents)
 
 
-def dtensor_backward_is_differentiable() -> bool:
-    from torch.distributed.tensor import _redistribute
-
-    return hasattr(_redistribute, "NestedRedistribute")
-
-
 def function_modes() -> list[Any]:
     """The TorchFunctionModes that the next torch call would go through."""
     return torch.overrides._get_current_function_mode_stack()

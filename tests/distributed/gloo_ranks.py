@@ -83,8 +83,6 @@ class _World:
                 pytest.fail("The ranks timed out.", pytrace=False)
             for pipe in ready:
                 failure, results[pipe] = pipe.recv()
-                if failure and "Upgrade to torch" in failure:
-                    pytest.skip("the exact term on DTensors needs a newer torch")
                 if failure:
                     pytest.fail(f"On rank {self.pipes.index(pipe)}: {failure}", pytrace=False)
         return [results[pipe] for pipe in self.pipes]

@@ -29,7 +29,6 @@ from sgdhess_fused import SGDHess
 from sgdhess_fused.hessian import context
 from sgdhess_fused.hessian.checkpoint import checkpoint
 from sgdhess_fused.hessian.graph import differentiable_gradients
-from sgdhess_fused.torch_private.autograd import dtensor_backward_is_differentiable
 
 
 def direct(module, *args, **kwargs):
@@ -285,7 +284,6 @@ def test_data_parallel(one_rank, case):
     assert reductions == [0, 0]
 
 
-@pytest.mark.skipif(not dtensor_backward_is_differentiable(), reason="needs a later torch")
 def test_distributed_parameters_gathered_by_a_hook(one_rank):
     module, loss, params = problem("dropout", direct)
     want = torch.autograd.grad(

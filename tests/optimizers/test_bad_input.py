@@ -84,6 +84,13 @@ def test_an_option_of_another_rule_in_a_group(cls, option):
         cls([{"params": parameters(), option: 1}])
 
 
+def test_a_clip_that_is_slipped_into_adam():
+    optimizer, _ = trained("adam")
+    optimizer.param_groups[0]["max_norm"] = 1.0
+    with refused(optimizer, "no option max_norm"):
+        given_steps(optimizer, 1)
+
+
 def test_one_tensor_given_twice():
     a, b = parameters()
     for params in ([a, b, a], [("a", a), ("again", a)], [{"params": [a]}, {"params": [b, a]}]):

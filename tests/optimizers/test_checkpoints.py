@@ -180,6 +180,37 @@ def test_adamw_loads_and_goes_on_as_adamw_without_the_correction(backend, device
     assert sizes[0] == sizes[1]
 
 
+@pytest.mark.parametrize(
+    ("case", "cls", "options"),
+    [("plain", torch.optim.SGD, dict(momentum=0.9)), ("adam", torch.optim.AdamW, {})],
+)
+def test_torchs_state_loaded_in_place_over_a_blank_export(case, cls, options):
+    """What torch.distributed.checkpoint does with allow_partial_load=True."""
+
+    def blank():
+        optimizer = build(case, params := parameters(), lr=0.0)
+        for p in params:
+            p.grad = torch.zeros_like(p)
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] = 0.1
+        return optimizer
+
+    theirs = cls(params := parameters(), **options)
+    for p in params:
+        p.grad = p.detach().relu()  # with zeros, where Adam has 0/0
+    theirs.step()
+    whole, in_place = blank(), blank()
+    whole.load_state_dict(theirs.state_dict())
+    template = whole.state_dict() | {"state": in_place.state_dict()["state"]}
+    for index, entry in theirs.state_dict()["state"].items():
+        template["state"][index] |= entry
+    in_place.load_state_dict(template)
+    assert not flat(in_place.displacements()).any()
+    for optimizer in (whole, in_place):
+        given_steps(optimizer, 1)
+    assert_identical(snapshot(in_place), snapshot(whole))
+
+
 def of(cls, shapes=((3, 2), (5,)), edit=lambda checkpoint: None, **options):
     optimizer = cls(params := parameters(shapes), **options)
     for p in params:
@@ -220,6 +251,7 @@ def of(cls, shapes=((3, 2), (5,)), edit=lambda checkpoint: None, **options):
         ("adam", lambda: of(torch.optim.AdamW, amsgrad=True), "amsgrad"),
         ("adam", lambda: of(torch.optim.Adam, weight_decay=0.1), "coupled"),
         ("adam", lambda: of(torch.optim.NAdam), "another optimizer"),
+        ("adam", lambda: of(torch.optim.RAdam), "another optimizer"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(case, checkpoint, match):

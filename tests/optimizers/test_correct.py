@@ -109,10 +109,11 @@ def test_the_adaptive_rule_sums_the_mean_squared_norm_of_the_calls():
     assert_same_weights(optimizer.state[model[0].weight]["last_squared_norm"], sum(squares) / 2)
 
 
-def test_a_batch_dropped_by_the_models_zero_grad_leaves_no_trace():
+@pytest.mark.parametrize("to_none", [True, False])
+def test_a_batch_dropped_by_the_models_zero_grad_leaves_no_trace(to_none):
     model, optimizer = warmed_up("adaptive")
     corrected(optimizer, loss_at(model, 9) * torch.nan)
-    model.zero_grad()
+    model.zero_grad(to_none)
     for t in (2, 3, 4):
         corrected(optimizer, loss_at(model, t))
         optimizer.step()
@@ -260,8 +261,35 @@ def test_the_drop_in_way_backs_off_when_only_the_product_overflows_fp16():
 
 
 @pytest.mark.parametrize("way", [corrected, drop_in])
-def test_bfloat16_weights(way):
+def test_inputs_so_large_that_their_change_along_d_overflows_fp16(way):
+    def run(dtype):
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(784, 1, bias=False), torch.rand(64, 784) * 255
+        torch.nn.init.zeros_(model.weight)
+
+        def loss(model, _):
+            with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+                return (model(x).float() - 1).square().mean()
+
+        return train(model, SGDHess(model.parameters(), lr=1e-8), range(4), way, loss_at=loss)
+
+    torch.testing.assert_close(run(torch.float16), run(torch.float32), rtol=1e-2, atol=0)
+
+
+def test_a_term_too_large_for_an_fp16_gradient():
+    model, optimizer = warmed_up("adaptive", torch.float16)
+    optimizer.param_groups[0]["lr"] = 0.0
+    with pytest.raises(RuntimeError, match=r"fp16 \.grad.*create_graph"):
+        corrected(optimizer, loss_at(model, 2))
+    assert train(model, optimizer, [2], drop_in).isfinite().all()
+
+
+@pytest.mark.parametrize("way", [corrected, drop_in])
+@pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32])
+def test_bfloat16_weights(way, grad_dtype):
     model = network(torch.bfloat16)
+    for p in model.parameters():
+        p.grad_dtype = grad_dtype
     got = train(model, build("plain", model.parameters()), range(4), way)
     want, without = (expected("plain", range(4), correction=gamma) for gamma in (1, 0))
     assert (got - want).norm() < 0.15 * (without - want).norm()
@@ -366,6 +394,40 @@ def test_the_drop_in_way_finds_once_differentiable_at_the_end_of_the_loss():
     train(model, optimizer, [1, 2])
     assert elsewhere.grad_fn is not None
     assert optimizer.state[model[0].bias]["step"] == 3
+
+
+def test_the_drop_in_way_after_a_gradient_was_replaced():
+    model, optimizer = warmed_up()
+    drop_in(optimizer, loss_at(model, 2))
+    model[0].weight.grad = model[0].weight.grad.detach() / 2
+    refused(optimizer, "replaced")
+
+
+def test_the_drop_in_way_after_another_optimizers_step():
+    model = network()
+    other, optimizer = torch.optim.SGD(model[2].parameters()), build("plain", model[0].parameters())
+    train(model, optimizer, [0])
+    optimizer.zero_grad()
+    drop_in(optimizer, loss_at(model, 1))
+    other.step()
+    refused(optimizer, "Another optimizer's step")
+
+
+@every_case
+def test_an_optimizer_whose_parameters_are_all_frozen(case):
+    model = network()
+    optimizer = build(case, model[0].requires_grad_(False).parameters())
+    train(model, optimizer, [0], corrected)
+    assert_identical(model[2].bias.grad, torch.autograd.grad(loss_at(model, 0), model[2].bias)[0])
+
+
+def test_a_deleted_momentum_restarts_that_parameter():
+    def run(way):
+        model, optimizer = warmed_up()
+        del optimizer.state[model[0].bias]["momentum_buffer"]
+        return train(model, optimizer, [2, 3], way)
+
+    assert_same_weights(run(corrected), run(drop_in))
 
 
 def test_a_stale_corrected_loss():

@@ -330,6 +330,47 @@ def test_tensors_may_move_between_steps(case, meddle, backend, device):
     assert_same_weights(run(meddle), run(lambda *_: None), 1e-14)
 
 
+def test_cube_root_schedule_resumes_after_its_turn_has_passed():
+    def make():
+        optimizer = SGDHess(parameters())
+        parts = [CubeRootSchedule(optimizer, C=10, K=5), lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        return optimizer, lr_scheduler.SequentialLR(optimizer, parts, [4])
+
+    (optimizer, schedule), (resumed, resumed_schedule) = make(), make()
+    for _ in range(8):
+        given_steps(optimizer, 1)
+        schedule.step()
+    resumed.load_state_dict(optimizer.state_dict())
+    resumed_schedule.load_state_dict(schedule.state_dict())
+    assert resumed.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
+
+
+def test_state_made_under_inference_mode_lives_on(backend, device):
+    optimizer = build("plain", params := parameters(device=device), backend=backend)
+    with torch.inference_mode():
+        given_steps(optimizer, 1)
+        optimizer.load_state_dict(optimizer.state_dict())
+        given_steps(optimizer, 1)
+    given_steps(optimizer, 1)
+    assert optimizer.state[params[0]]["step"] == 3
+
+
+def test_a_subclass_may_keep_state_of_its_own():
+    optimizer = build("plain", (model := network()).parameters())
+    optimizer.state["calls"] = 7
+    train(model, optimizer, range(2), corrected)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_same_weights(train(model, optimizer, [2], corrected), expected("plain", range(3)))
+    assert optimizer.state["calls"] == 7
+
+
+def test_lazy_parameters():
+    used, unused = torch.nn.LazyLinear(2), torch.nn.LazyLinear(2)
+    optimizer = SGDHess([*used.parameters(), *unused.parameters()])
+    train(used, optimizer, range(2), loss_at=lambda *_: used(torch.ones(3)).square().sum())
+    assert [d.count_nonzero() for d in optimizer.displacements()] == [6, 2, 0, 0]
+
+
 def test_the_model_may_change_dtype():
     model = network(torch.float32)
     optimizer = build("plain", model.parameters())

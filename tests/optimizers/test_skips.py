@@ -40,6 +40,18 @@ def test_skip_nonfinite_changes_only_the_count(case, operand, poison, backend, d
     assert_identical({name: optimizer.stats()[name] for name in stats}, stats)
 
 
+@pytest.mark.parametrize("case", ["plain", "adaptive"])
+def test_the_stats_outlast_a_skipped_step_that_brings_a_late_parameter(case):
+    optimizer = build(case, params := parameters(), skip_nonfinite=True)
+    params[0].grad = torch.ones_like(params[0])
+    for _ in range(2):
+        optimizer.step(hvps=[None, None])
+    before = optimizer.stats()
+    params[1].grad = torch.full_like(params[1], torch.inf)
+    optimizer.step(hvps=[None, None])
+    assert_identical(optimizer.stats(), before | {"skips": before["skips"] + 1})
+
+
 def test_without_skip_nonfinite_a_nan_shows(backend, device):
     optimizer = build("clipped", params := parameters(device=device), backend=backend)
     given_steps(optimizer, 1)

@@ -138,10 +138,6 @@ def test_gradient_hooks_muted():
     assert torch.autograd.grad(x.sum(), x)[0] == 3
 
 
-def test_dtensor_backward_is_differentiable_in_recent_releases():
-    assert private.dtensor_backward_is_differentiable() or torch.__version__ < "2.13"
-
-
 def test_function_modes():
     with TorchFunctionMode() as mode:
         assert private.function_modes()[-1] is mode

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from sgdhess_fused.hessian import compile_attention
 from sgdhess_fused.hessian.attention_maths import Operands, Settings, second_derivative
 from sgdhess_fused.torch_private import autograd as private
+from sgdhess_fused.torch_private.compile import is_stand_in
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -68,8 +70,9 @@ class _AttentionGradients(torch.autograd.Function):
         )
         # Only the memory-efficient kernel gives the bias a gradient.
         bias_dot = incoming[3] if len(incoming) == 4 else None
+        maths = compile_attention.second_derivative if is_stand_in(output) else second_derivative
         with torch.autocast(output.device.type, enabled=False):
-            grads_dot, output_dot = second_derivative(
+            grads_dot, output_dot = maths(
                 Operands(*arguments),
                 Operands(query_dot, key_dot, value_dot, bias_dot),
                 output,

@@ -1,5 +1,6 @@
 """Extends a captured forward pass by its gradient and Hessian product, and compiles the whole."""
 
+import contextlib
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -21,6 +23,9 @@ from .product import Tensors, product
 from .walk import nodes_behind
 
 UNCOMPILED = "optimizer.correct(loss_fn(model, *batch))"
+# Up to this many keys, attention is faster as plain operators that the compiler fuses. Beyond, it
+# stays on the fused kernel, whose memory is linear in length.
+LONGEST_PLAIN_ATTENTION = 256
 
 
 def refuse(what: str, remedy: str = "") -> NoReturn:
@@ -50,10 +55,11 @@ class Results(NamedTuple):
     hvps: Tensors  # for each moved leaf, if apart
 
 
-@dataclass(frozen=True)
+@dataclass
 class Survey:
     leaves: list[int]  # the inputs that the loss has a gradient for
     attached: list[int]  # the outputs that would need a gradient
+    has_long_attention: bool = False
 
 
 class LossGraph:
@@ -78,16 +84,16 @@ class LossGraph:
             self._compiled[key] = self._compile(form, inputs, moved, steps)
         return self._compiled[key](*(t.detach() for t in inputs), *steps)
 
-    def _outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        # The compiler fuses attention's plain operators; tiles would unroll into a huge graph.
-        with twice_differentiable(), sdpa_kernel(SDPBackend.MATH):
+    def _outputs(self, inputs: Sequence[Tensor], fused_attention: bool) -> list[Tensor]:
+        kernels = contextlib.nullcontext() if fused_attention else sdpa_kernel(SDPBackend.MATH)
+        with twice_differentiable(), kernels:
             return list(self._forward(*inputs))
 
     def _survey(self, inputs: Sequence[Tensor]) -> Survey:
         survey = Survey([], [])
 
         def look(*stand_ins: Tensor) -> None:
-            outputs = self._outputs(stand_ins)
+            outputs = self._outputs(stand_ins, fused_attention=True)
             nodes = list(nodes_behind([outputs[self.loss_index]]))
             if any(map(receives_float16, nodes)):
                 refuse(
@@ -100,6 +106,7 @@ class LossGraph:
             }
             survey.leaves.extend(i for i, t in enumerate(stand_ins) if id(t) in found)
             survey.attached.extend(i for i, t in enumerate(outputs) if t.requires_grad)
+            survey.has_long_attention = any(map(_is_long_attention, nodes))
 
         _trace(look, inputs)
         return survey
@@ -111,7 +118,7 @@ class LossGraph:
         present: list[list[bool]] = []
 
         def whole(*arguments: Tensor) -> list[Tensor]:
-            outputs = self._outputs(arguments[:count])
+            outputs = self._outputs(arguments[:count], self.survey.has_long_attention)
             leaves = [arguments[i] for i in self.survey.leaves]
             loss = outputs[self.loss_index]
             parts = [outputs, *_derivatives(form, loss, leaves, places, arguments[count:])]
@@ -143,7 +150,8 @@ def _derivatives(
     if form is Form.GRADIENT:
         with autocast_disabled(leaves):
             return _dense(torch.autograd.grad(loss, leaves, allow_unused=True)), ()
-    grads = _dense(differentiable_gradients(loss, leaves))
+    # The compiler drops an unread matrix product, but not one output of a convolution's backward.
+    grads = _dense(differentiable_gradients(loss, leaves, values=form is Form.APART))
     moved_grads = [grads[i] for i in places]
     if form is Form.APART:
         return grads, product(moved_grads, [leaves[i] for i in places], steps, retain_graph=False)
@@ -152,6 +160,11 @@ def _derivatives(
     outputs, seeds = zip((loss, torch.ones_like(loss)), *curved, strict=True)
     with autocast_disabled(leaves):
         return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True), ()
+
+
+def _is_long_attention(node: Node) -> bool:
+    is_attention = autograd.kind(node) in autograd.ATTENTION_NODES
+    return is_attention and autograd.saved(node, "key")[0].shape[2] > LONGEST_PLAIN_ATTENTION
 
 
 def _dense(grads: Tensors) -> Tensors:

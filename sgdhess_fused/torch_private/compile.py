@@ -77,6 +77,11 @@ def traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModul
     return make_fx(lambda *args: function(*args), tracing_mode="fake")(*stand_ins)
 
 
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for a plain one while `traced` runs."""
+    return type(tensor) is torch._subclasses.FakeTensor
+
+
 def lowered(graph: GraphModule, inputs: Sequence[Tensor], compiler: Compiler) -> Callable[..., Any]:
     """Compile a graph from `traced` for tensors like `inputs`, without running it."""
     from torch._dynamo import lookup_backend
@@ -86,8 +91,10 @@ def lowered(graph: GraphModule, inputs: Sequence[Tensor], compiler: Compiler) ->
 
     # Inductor uses its cache on disk only if there is a ShapeEnv.
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    # Given real tensors, the backend would make their sizes symbols.
+    stand_ins: list[Tensor] = [mode.from_tensor(tensor) for tensor in inputs]
     with tracing(TracingContext(mode)):
-        compiled = lookup_backend(compiler)(graph, list(inputs))  # type: ignore[arg-type]
+        compiled = lookup_backend(compiler)(graph, stand_ins)  # type: ignore[arg-type]
     return compiled.forward if isinstance(compiled, GraphModule) else compiled
 
 

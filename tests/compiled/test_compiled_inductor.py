@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from compiled_pairs import Pair
+from compiled_pairs import Pair, batch
 from torch import nn
 from torch.nn import functional
 
@@ -31,6 +31,16 @@ def test_convolution_batch_norm_and_attention():
         compiler="inductor",
     )
     pair.train(3, lambda t: data)
+
+
+def test_long_attention():
+    def loss_fn(model, x, y):
+        q = model(x).view(1, -1, 2, 2).transpose(1, 2)
+        return functional.scaled_dot_product_attention(q, q, q, is_causal=True).square().mean()
+
+    torch.manual_seed(0)
+    pair = Pair(nn.Linear(3, 4, bias=False).double(), loss_fn, compiler="inductor")
+    pair.train(3, lambda t: batch(t, rows=300))
 
 
 def test_each_call_has_a_new_dropout_mask_that_the_product_shares():

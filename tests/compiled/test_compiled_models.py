@@ -142,16 +142,30 @@ def test_attention_with_a_padding_row_that_moves():
     assert pair.compiled.model[0].weight[0].abs().min() > 0
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_long_attention_never_holds_all_its_scores(causal):
+    def loss_fn(model, x, y):
+        q = model(x)[None, None]
+        mask = None if causal else torch.ones(300, 300, dtype=torch.bool).triu()
+        attended = functional.scaled_dot_product_attention(q, q.sin(), q, mask, is_causal=causal)
+        return (attended - y).square().mean()
+
+    (graph,) = Pair(loss_fn=loss_fn).train(3, lambda t: batch(t, rows=300)).counter.graphs
+    assert "attention_second_derivative" in graph.code and "softmax" not in graph.code
+
+
 @pytest.mark.parametrize(
     "layer",
     [
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 5)),
         lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5)),
         nn.Hardsigmoid,
+        nn.SiLU,
+        lambda: nn.GELU("tanh"),
     ],
-    ids=["weight_norm", "spectral_norm", "hardsigmoid"],
+    ids=["weight_norm", "spectral_norm", "hardsigmoid", "silu", "gelu"],
 )
-def test_layers_that_are_repaired_or_rewrite_their_weights(layer):
+def test_layers_with_a_derivative_of_our_own_or_that_rewrite_their_weights(layer):
     Pair(around(layer())).train()
 
 

@@ -60,6 +60,7 @@ def test_collectives_are_told_from_other_targets():
 
 def test_tracing_records_autograd_and_touches_no_data():
     def gradient(x, count):
+        assert private.is_stand_in(x)
         count.add_(1)
         return torch.autograd.grad(x.sin().sum(), x)
 
@@ -69,7 +70,17 @@ def test_tracing_records_autograd_and_touches_no_data():
         compiled = private.lowered(graph, [x.detach(), count], "aot_eager")
         assert count == 0
         assert compiled(x.detach(), count)[0].tolist() == [1, 1]
-    assert count == 1
+    assert count == 1 and not private.is_stand_in(x)
+
+
+def test_lowering_keeps_sizes_fixed():
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs, x = [], torch.ones(5, 3)
+    graph = private.traced(lambda x: [x.sin()], [x])
+    private.lowered(graph, [x], aot_autograd(fw_compiler=recording(graphs)))
+    (placeholder,) = graphs[0].graph.find_nodes(op="placeholder")
+    assert [type(size) for size in placeholder.meta["val"].shape] == [int, int]
 
 
 @pytest.mark.parametrize("function", [lambda x: x * x.sum().item(), lambda x: x[x > 0]])

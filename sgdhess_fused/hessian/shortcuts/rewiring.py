@@ -20,6 +20,7 @@ from sgdhess_fused.hessian.shortcuts.unread import Weight, lone_weights
 from sgdhess_fused.sharding import PLAIN_TYPES
 from sgdhess_fused.torch_private import autograd
 from sgdhess_fused.torch_private import shortcuts as private
+from sgdhess_fused.torch_private.compile import is_stand_in
 
 
 class Shortcut(NamedTuple):
@@ -102,7 +103,7 @@ def _covered_layer(node: Node) -> _Layer | None:
 
 def _is_ordinary(tensor: Tensor) -> bool:
     return (
-        type(tensor) in PLAIN_TYPES
+        (type(tensor) in PLAIN_TYPES or is_stand_in(tensor))
         and tensor.layout == torch.strided
         and tensor.is_floating_point()
         and not tensor.is_nested
@@ -162,6 +163,11 @@ class _LayerGradients(torch.autograd.Function):
             # An unread weight's tangent has skipped the way from the parameter to the product.
             weight_dot = dot.weight.to(tensors[1])
             dot = dot._replace(weight=weight_dot.T if ctx.is_transposed else weight_dot)
+        # A parameter with a wider `grad_dtype` has a wider tangent.
+        if dot.x is not None:
+            dot = dot._replace(x=dot.x.to(tensors[0].dtype))
+        if dot.bias is not None and tensors[1] is not None:
+            dot = dot._replace(bias=dot.bias.to(tensors[1].dtype))
         wanted = Wanted(*ctx.needs_input_grad[2:4])
         with torch.autocast(y_grad.device.type, enabled=False):
             found = ctx.formula(_materialized(y_grad), dot, wanted, *tensors, *ctx.options)

@@ -127,7 +127,7 @@ class Run:
             # With this flag DDP keeps its first buckets, so a resumed run sums in the same order.
             self.replica = DistributedDataParallel(self.model, find_unused_parameters=True)
         params = list(self.model.parameters())
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in params if p.ndim > 1]},
             {"params": [p for p in params if p.ndim <= 1], "weight_decay": 0.0},
         ]
@@ -181,7 +181,7 @@ def settings_of(args: argparse.Namespace, sequences: Tensor) -> dict[str, Any]:
     free = {"text", "output", "save_every"}
     options = {f"--{k.replace('_', '-')}": v for k, v in vars(args).items() if k not in free}
     return options | {
-        "the tokenized text's hash": hashlib.sha256(sequences.numpy()).hexdigest()[:16],
+        "the tokenized text's hash": hashlib.sha256(sequences.numpy().data).hexdigest()[:16],
         "the number of processes": dist.get_world_size() if dist.is_initialized() else 1,
     }
 

@@ -1,6 +1,7 @@
 """Hugging Face's Trainer with AdamHess: a tiny GPT-2 learns to count."""
 
 import tempfile
+from typing import Any
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
@@ -14,7 +15,7 @@ def main() -> float:
         vocab_size=32, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
     )
     counting = (torch.arange(32)[:, None] + torch.arange(8)) % 32
-    examples = [{"input_ids": row, "labels": row} for row in counting]
+    examples: Any = [{"input_ids": row, "labels": row} for row in counting]
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,

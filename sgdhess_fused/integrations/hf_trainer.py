@@ -56,7 +56,8 @@ class HessianTrainerMixin(_Trainer):
     def compute_loss_context_manager(self) -> contextlib.ExitStack:
         stack = super().compute_loss_context_manager()
         # On a GPU, attention with dropout needs it. Evaluation may run with no optimizer.
-        if self.model.training and not looks_ahead(unwrapped(self.optimizer)):
+        is_training = self.model is not None and self.model.training
+        if is_training and not looks_ahead(unwrapped(self.optimizer)):
             stack.enter_context(twice_differentiable())
         return stack
 

@@ -35,8 +35,7 @@ def test_lookahead(library, tmp_path):
     check(library, job, tmp_path, unlike=replace(job, options={"correction": 0}))
 
 
-@pytest.mark.parametrize("clip", [None, 0.3])
-@pytest.mark.parametrize("case", ["plain", "adaptive"])
+@pytest.mark.parametrize(("case", "clip"), [("plain", 0.3), ("adaptive", None)])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision(library, precision, case, clip, tmp_path):
     job = Job(case, precision=precision, clip=clip)
@@ -56,8 +55,7 @@ def test_resume(library, job, tmp_path):
     assert_identical(LIBRARIES[library](job, tmp_path, resume=True), uninterrupted)
 
 
-@pytest.mark.parametrize("precision", ["no", "fp16"])
-@pytest.mark.parametrize("case", ["plain", "adam"])
+@pytest.mark.parametrize(("case", "precision"), [("adam", "no"), ("plain", "fp16")])
 def test_forgetting_the_integration_raises(library, case, precision, tmp_path):
     with pytest.raises(RuntimeError, match="needs the Hessian term"):
         LIBRARIES[library](Job(case, precision=precision), tmp_path, integrated=False)

@@ -358,6 +358,19 @@ def test_options_that_change_between_correct_and_step(case, option):
     refused(optimizer, "changed between")
 
 
+@every_case
+def test_unscaling_before_the_step(case):
+    model, scaler = network(torch.float32), torch.amp.GradScaler("cpu")
+    optimizer = build(case, model.parameters())
+    for t in range(4):
+        optimizer.zero_grad()
+        scaler.scale(optimizer.correct(loss_at(model, t))).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same_weights(flat(model.parameters()), expected(case, range(4)), 2e-6)
+
+
 def test_the_drop_in_way_after_unscale():
     model, optimizer = warmed_up(dtype=torch.float32)
     scaler, before = torch.amp.GradScaler("cpu"), snapshot(optimizer)

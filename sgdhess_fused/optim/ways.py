@@ -21,6 +21,7 @@ This step needs the Hessian term H·d and got none. Supply it in one of these wa
   loss.backward(create_graph=True)      then step()
   optimizer.step(hvps=[...])            H·d for displacements(); None where it is zero
   lookahead=True                        a first-order stand-in, with a plain backward()
+For Hugging Face's Trainer, Accelerate and Lightning, see sgdhess_fused.integrations.
 correction=0 turns the term off. A loss that is linear in the weights has no graph for
 create_graph=True to keep: use one of the other ways."""
 

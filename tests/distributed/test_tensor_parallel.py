@@ -106,7 +106,10 @@ def check(style, rule, groups=nn.Module.parameters, call=nn.Module.__call__):
     assert_near(moved, alone(rule, Transformer(), sentences(), next_token_loss, groups))
 
 
-every_style = pytest.mark.parametrize("style", ["mlp", "attention", "vocabulary", "sequence"])
+old_torch = pytest.mark.skipif(torch.__version__ < "2.12", reason="DTensor cannot flatten a shard")
+every_style = pytest.mark.parametrize(
+    "style", ["mlp", "attention", "vocabulary", pytest.param("sequence", marks=old_torch)]
+)
 
 
 @every_style

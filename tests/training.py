@@ -144,3 +144,11 @@ def given_steps(optimizer, count, seed=0):
 def parameters(shapes=((3, 2), (5,)), dtype=torch.float32, device="cpu"):
     generator = torch.Generator().manual_seed(7)
     return [torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes]
+
+
+def warmed_up(case="plain", dtype=torch.float64, **options):
+    model = network(dtype)
+    optimizer = build(case, model.parameters(), **options)
+    train(model, optimizer, range(2), corrected)
+    optimizer.zero_grad()
+    return model, optimizer

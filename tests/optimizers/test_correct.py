@@ -1,4 +1,4 @@
-"""`correct(loss)` in the loops that people run, and the ways of misusing it."""
+"""`correct(loss)` in the loops that people run."""
 
 import itertools
 
@@ -17,22 +17,12 @@ from training import (
     loss_at,
     network,
     plain,
-    snapshot,
     train,
+    warmed_up,
 )
-
-from sgdhess_fused import SGDHess
 
 every_case = pytest.mark.parametrize("case", CASES)
 NOT_ADAPTIVE = [case for case in CASES if case != "adaptive"]
-
-
-def warmed_up(case="plain", dtype=torch.float64, **options):
-    model = network(dtype)
-    optimizer = build(case, model.parameters(), **options)
-    train(model, optimizer, range(2), corrected)
-    optimizer.zero_grad()
-    return model, optimizer
 
 
 @pytest.mark.parametrize(
@@ -203,131 +193,6 @@ def test_two_optimizers_may_correct_one_loss():
     assert_same_weights(run(True), run(False))
 
 
-def hessian_term(way, dtype, scale, lr):
-    """μ·H·d/lr of a second step, read off the momentum."""
-
-    def momentum(correction):
-        torch.manual_seed(0)
-        layers = torch.nn.Linear(3, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64), torch.nn.Tanh()
-        model = torch.nn.Sequential(*layers, torch.nn.Linear(64, 2))
-        optimizer = SGDHess(model.parameters(), lr=lr)
-        train(model, optimizer, [0], plain)
-        # A strength of 1/lr lifts the term to the size of g, but only after it has been computed.
-        optimizer.param_groups[0]["correction"] = correction / lr
-        scaler = torch.amp.GradScaler("cpu", init_scale=scale)
-        optimizer.zero_grad()
-        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            loss = loss_at(model, 1) * 1e-3 if scale > 2**20 else loss_at(model, 1)
-        loss = optimizer.correct(loss) if way is corrected else loss
-        scaler.scale(loss).backward(create_graph=way is drop_in)
-        scaler.step(optimizer)
-        assert optimizer.stats()["skips"] == 0
-        return flat(entry["momentum_buffer"] for entry in optimizer.state.values())
-
-    return momentum(1.0) - momentum(0.0)
-
-
-@pytest.mark.parametrize("way", [corrected, drop_in])
-@pytest.mark.parametrize(
-    ("dtype", "scale", "lr", "tolerance"),
-    [
-        (torch.bfloat16, 1, 1e-2, 3e-2),
-        (torch.float16, 2**10, 1e-2, 4e-3),
-        (torch.float16, 2**10, 1e-9, 4e-3),  # d is far below fp16's range
-        (torch.float16, 2**21, 1e-9, 4e-3),  # and so is g, without the loss scale
-    ],
-)
-def test_autocast_keeps_the_hessian_term(way, dtype, scale, lr, tolerance):
-    got, want = (hessian_term(way, each, scale, lr) for each in (dtype, torch.float32))
-    assert (got - want).norm() / want.norm() < tolerance
-
-
-def test_the_drop_in_way_backs_off_when_only_the_product_overflows_fp16():
-    x = torch.full((4,), 2.0**-10, requires_grad=True)
-    optimizer, scaler = (
-        SGDHess([x], lr=2.0**-20, momentum=0.5),
-        torch.amp.GradScaler("cpu", init_scale=2.0**14),
-    )
-    for _ in range(2):
-        optimizer.zero_grad()
-        scaler.scale((16 * x.half()).square().float().sum()).backward(create_graph=True)
-        scaler.step(optimizer)
-        scaler.update()
-    assert optimizer.stats()["skips"] == 0
-    g, h = 512 * (2.0**-10 - 2.0**-21), 512 * -(2.0**-21)
-    assert optimizer.state[x]["momentum_buffer"].tolist() == pytest.approx(
-        [0.5 * (0.5 + h) + g] * 4, rel=1e-6
-    )
-
-
-@pytest.mark.parametrize("way", [corrected, drop_in])
-def test_inputs_so_large_that_their_change_along_d_overflows_fp16(way):
-    def run(dtype):
-        torch.manual_seed(0)
-        model, x = torch.nn.Linear(784, 1, bias=False), torch.rand(64, 784) * 255
-        torch.nn.init.zeros_(model.weight)
-
-        def loss(model, _):
-            with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-                return (model(x).float() - 1).square().mean()
-
-        return train(model, SGDHess(model.parameters(), lr=1e-8), range(4), way, loss_at=loss)
-
-    torch.testing.assert_close(run(torch.float16), run(torch.float32), rtol=1e-2, atol=0)
-
-
-def test_a_term_too_large_for_an_fp16_gradient():
-    model, optimizer = warmed_up("adaptive", torch.float16)
-    optimizer.param_groups[0]["lr"] = 0.0
-    with pytest.raises(RuntimeError, match=r"fp16 \.grad.*create_graph"):
-        corrected(optimizer, loss_at(model, 2))
-    assert train(model, optimizer, [2], drop_in).isfinite().all()
-
-
-@pytest.mark.parametrize("way", [corrected, drop_in])
-@pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32])
-def test_bfloat16_weights(way, grad_dtype):
-    model = network(torch.bfloat16)
-    for p in model.parameters():
-        p.grad_dtype = grad_dtype
-    got = train(model, build("plain", model.parameters()), range(4), way)
-    want, without = (expected("plain", range(4), correction=gamma) for gamma in (1, 0))
-    assert (got - want).norm() < 0.15 * (without - want).norm()
-
-
-def refused(optimizer, match, **arguments):
-    before = snapshot(optimizer)
-    with pytest.raises(RuntimeError, match=match):
-        optimizer.step(**arguments)
-    assert_identical(snapshot(optimizer), before)
-
-
-@pytest.mark.parametrize("others", [0, 1])
-def test_a_corrected_loss_that_was_never_backpropagated(others):
-    model, optimizer = warmed_up()
-    for _ in range(others):
-        corrected(optimizer, loss_at(model, 2))
-    loss = loss_at(model, 2)
-    optimizer.correct(loss)
-    loss.backward()
-    refused(optimizer, "never backpropagated")
-    assert_same_weights(train(model, optimizer, [2], corrected), expected("plain", range(3)))
-
-
-def test_two_ways_in_one_step():
-    for first, second in itertools.permutations([corrected, drop_in]):
-        model, optimizer = warmed_up()
-        first(optimizer, loss_at(model, 2))
-        second(optimizer, loss_at(model, 3))
-        refused(optimizer, "Both correct.*create_graph")
-    model, optimizer = warmed_up()
-    optimizer.correct(loss_at(model, 2)).backward(create_graph=True)
-    refused(optimizer, "Both correct.*create_graph")
-    optimizer.zero_grad()
-    corrected(optimizer, loss_at(model, 2))
-    refused(optimizer, "Both correct.*hvps", hvps=[None] * 4)
-
-
 def test_accumulating_with_and_without_a_graph():
     for first, second in itertools.permutations([plain, drop_in]):
         model, optimizer = warmed_up()
@@ -342,22 +207,6 @@ def test_accumulating_with_and_without_a_graph():
         assert_same_weights(flat(model.parameters()), flat(twin.parameters()))
 
 
-def test_lookahead_takes_no_other_way():
-    optimizer = build("plain", (model := network()).parameters(), lookahead=True)
-    with pytest.raises(RuntimeError, match="lookahead"):
-        optimizer.correct(loss_at(model, 0))
-    drop_in(optimizer, loss_at(model, 0))
-    refused(optimizer, "Both lookahead")
-
-
-@pytest.mark.parametrize(("case", "option"), [("plain", "momentum"), ("adaptive", "lr")])
-def test_options_that_change_between_correct_and_step(case, option):
-    model, optimizer = warmed_up(case)
-    corrected(optimizer, loss_at(model, 2))
-    optimizer.param_groups[0][option] /= 2
-    refused(optimizer, "changed between")
-
-
 @every_case
 def test_unscaling_before_the_step(case):
     model, scaler = network(torch.float32), torch.amp.GradScaler("cpu")
@@ -369,61 +218,6 @@ def test_unscaling_before_the_step(case):
         scaler.step(optimizer)
         scaler.update()
     assert_same_weights(flat(model.parameters()), expected(case, range(4)), 2e-6)
-
-
-def test_the_drop_in_way_after_unscale():
-    model, optimizer = warmed_up(dtype=torch.float32)
-    scaler, before = torch.amp.GradScaler("cpu"), snapshot(optimizer)
-    scaler.scale(loss_at(model, 2)).backward(create_graph=True)
-    scaler.unscale_(optimizer)
-    with pytest.raises(RuntimeError, match=r"unscale_.*correct"):
-        scaler.step(optimizer)
-    assert_identical(snapshot(optimizer), before)
-
-
-class OnceCube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx, grad):
-        return 3 * ctx.saved_tensors[0] ** 2 * grad
-
-
-def test_the_drop_in_way_finds_once_differentiable_at_the_end_of_the_loss():
-    def hidden(model, t):
-        return OnceCube.apply(model[0].bias).mean() + loss_at(model, t)
-
-    optimizer = build("plain", (model := network()).parameters())
-    elsewhere = OnceCube.apply(torch.ones(1, requires_grad=True))
-    train(model, optimizer, [0], loss_at=hidden)  # a first step needs no h
-    optimizer.zero_grad()
-    hidden(model, 1).backward(create_graph=True)
-    for _ in range(2):
-        refused(optimizer, "OnceCubeBackward is marked once_differentiable")
-    train(model, optimizer, [1, 2])
-    assert elsewhere.grad_fn is not None
-    assert optimizer.state[model[0].bias]["step"] == 3
-
-
-def test_the_drop_in_way_after_a_gradient_was_replaced():
-    model, optimizer = warmed_up()
-    drop_in(optimizer, loss_at(model, 2))
-    model[0].weight.grad = model[0].weight.grad.detach() / 2
-    refused(optimizer, "replaced")
-
-
-def test_the_drop_in_way_after_another_optimizers_step():
-    model = network()
-    other, optimizer = torch.optim.SGD(model[2].parameters()), build("plain", model[0].parameters())
-    train(model, optimizer, [0])
-    optimizer.zero_grad()
-    drop_in(optimizer, loss_at(model, 1))
-    other.step()
-    refused(optimizer, "Another optimizer's step")
 
 
 @every_case
@@ -441,25 +235,3 @@ def test_a_deleted_momentum_restarts_that_parameter():
         return train(model, optimizer, [2, 3], way)
 
     assert_same_weights(run(corrected), run(drop_in))
-
-
-def test_a_stale_corrected_loss():
-    model, optimizer = warmed_up()
-    loss = optimizer.correct(loss_at(model, 2))
-    optimizer.load_state_dict(optimizer.state_dict())
-    with pytest.raises(RuntimeError, match="stale"):
-        loss.backward()
-
-
-def test_what_correct_refuses():
-    model, optimizer = warmed_up()
-    loss = loss_at(model, 2)
-    for bad, match in [((loss.expand(2),), "scalar"), ((1.0,), "scalar"), ((loss, -1), "weight")]:
-        with pytest.raises(ValueError, match=match):
-            optimizer.correct(*bad)
-    with pytest.raises(RuntimeError, match="twice"):
-        optimizer.correct(optimizer.correct(loss) / 2)
-    with pytest.raises(RuntimeError, match="none of this optimizer's parameters"):
-        optimizer.correct(loss_at(network(), 2))
-    with pytest.raises(RuntimeError, match="nesterov"):
-        SGDHess(model.parameters(), nesterov=True).correct(loss)

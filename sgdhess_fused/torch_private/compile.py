@@ -19,6 +19,9 @@ _STRICT_CAPTURE = dict(
     allow_rnn=True,
     optimize_ddp=False,  # inside a DDP's forward it would cut the graph into buckets
     skip_nnmodule_hook_guards=False,  # or a hook that is added later would never run
+    # With these, torch 2.11 misses that a parameter was unfrozen, and would give it no gradient.
+    skip_tensor_guards_with_matching_dict_tags=False,
+    use_recursive_dict_tags_for_guards=False,
     specialize_float=True,
 )
 
@@ -86,6 +89,7 @@ def lowered(graph: GraphModule, inputs: Sequence[Tensor], compiler: Compiler) ->
     """Compile a graph from `traced` for tensors like `inputs`, without running it."""
     from torch._dynamo import lookup_backend
     from torch._guards import TracingContext, tracing
+    from torch._inductor import config
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -93,7 +97,9 @@ def lowered(graph: GraphModule, inputs: Sequence[Tensor], compiler: Compiler) ->
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     # Given real tensors, the backend would make their sizes symbols.
     stand_ins: list[Tensor] = [mode.from_tensor(tensor) for tensor in inputs]
-    with tracing(TracingContext(mode)):
+    # On a CPU, channels-last costs the many per-channel sums more than it saves the convolutions.
+    settings = dict(layout_optimization=False) if all(t.is_cpu for t in inputs) else {}
+    with tracing(TracingContext(mode)), config.patch(settings):
         compiled = lookup_backend(compiler)(graph, stand_ins)  # type: ignore[arg-type]
     return compiled.forward if isinstance(compiled, GraphModule) else compiled
 

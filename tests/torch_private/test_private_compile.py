@@ -83,6 +83,15 @@ def test_lowering_keeps_sizes_fixed():
     assert [type(size) for size in placeholder.meta["val"].shape] == [int, int]
 
 
+def test_lowering_on_a_cpu_keeps_the_layout():
+    from torch._inductor import config
+
+    seen, x = [], torch.ones(2)
+    graph = private.traced(torch.sin, [x])
+    private.lowered(graph, [x], lambda *_: seen.append(config.layout_optimization))
+    assert seen == [False] and config.layout_optimization
+
+
 @pytest.mark.parametrize("function", [lambda x: x * x.sum().item(), lambda x: x[x > 0]])
 def test_tracing_raises_where_values_would_matter(function):
     with pytest.raises(private.data_dependence_errors()):

@@ -5,6 +5,7 @@ recomputed. Here the first backward is itself a checkpoint: it keeps only the bl
 incoming gradients, and its own backward recomputes both the forward and the gradient.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -93,9 +94,8 @@ class _BlockGradient(torch.autograd.Function):
         output_grads = _detached(tensors[ctx.source_count :])
         with ctx.replay.again(inputs) as outputs:
             leaves = [*inputs, *ctx.replay.params]
-            grads = _pull_back(
-                _differentiable(outputs), leaves, output_grads, differentiable_gradients
-            )
+            graph_only = functools.partial(differentiable_gradients, values=False)
+            grads = _pull_back(_differentiable(outputs), leaves, output_grads, graph_only)
             products = _pull_back(grads, [*leaves, *output_grads], tangents[:-1], _plain_gradients)
         return None, None, *products
 

@@ -39,6 +39,7 @@ LAYER_NORM = Layout("NativeLayerNormBackward0", (0, 1, 2), _NORM_TENSORS, ("norm
 GELU = Layout("GeluBackward0", (0,), ("self",), ("approximate",))
 SILU = Layout("SiluBackward0", (0,), ("self",))
 RELU = Layout("ReluBackward0", (0,), ("result",))
+LOG_SOFTMAX = Layout("LogSoftmaxBackward0", (0,), ("result",), ("dim",))
 
 TRANSPOSE_NODE = "TBackward0"
 CAST_NODE = "ToCopyBackward0"
@@ -53,6 +54,11 @@ def saved_tensors(node: Any, layout: Layout) -> list[Tensor | None] | None:
 
 def saved_options(node: Any, layout: Layout) -> list[Any]:
     return [getattr(node, f"_saved_{name}") for name in layout.options]
+
+
+def signed(option: int) -> int:
+    """torch reports a saved integer as an unsigned one."""
+    return option - 2**64 if option >= 2**63 else option
 
 
 def is_immutable_zero(tensor: Tensor) -> bool:

@@ -166,7 +166,28 @@ def test_activation(device, name):
         check_layer(ACTIVATIONS[name], [x], name.partition("-")[0])
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((), 0), ((3, 4), -1), ((3, 4), 0), ((2, 3, 4), -2)])
+def test_log_softmax(device, shape, dim):
+    check_layer(lambda x: x.log_softmax(dim), randoms(shape, device=device), "log_softmax")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("option", ["ignore_index", "label_smoothing", "weight", "mask", "soft"])
+def test_cross_entropy(device, option, reduction):
+    x, weight, soft = randoms((4, 5), 5, (4, 5), device=device)
+    targets = soft.softmax(1) if option == "soft" else torch.tensor([0, 2, 1, 2], device=device)
+    mask = torch.tensor([0, 0, 0, 0, -torch.inf if option == "mask" else 0], device=device)
+    options = {"ignore_index": 2, "label_smoothing": 0.1, "weight": weight.exp()}
+    options = {name: value for name, value in options.items() if name == option}
+
+    def layer(x):
+        return functional.cross_entropy(x + mask, targets, reduction=reduction, **options)
+
+    check_layer(layer, [x], "log_softmax")
+
+
 LAYERS = {
+    "log_softmax": (lambda x: x.log_softmax(1), (32, 32)),
     "linear": (functional.linear, (64, 16), (8, 16), 8),
     "convolution": (functional.conv2d, (4, 4, 6, 6), (8, 4, 2, 2), 8),
     "batch_norm": (batch_norm, (8, 4, 5, 5), 4, 4),

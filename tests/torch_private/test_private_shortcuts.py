@@ -40,6 +40,7 @@ LAYERS = [
     (private.GELU, functional.gelu, [4], ["none"]),
     (private.SILU, functional.silu, [4], []),
     (private.RELU, functional.relu, [4], []),
+    (private.LOG_SOFTMAX, lambda x: x.log_softmax(1), [(2, 3)], [1]),
 ]
 
 
@@ -53,7 +54,7 @@ def test_layouts(layout, layer, shapes, options):
     for slot, operand in zip(layout.slots, operands, strict=True):
         assert autograd.leaf_of(node.next_functions[slot][0]) is operand
     assert private.saved_options(node, layout) == options
-    expected = [output] if layout is private.RELU else operands[:2]
+    expected = [output] if layout.tensors == ("result",) else operands[:2]
     assert all(map(torch.equal, private.saved_tensors(node, layout), expected))
 
     with saved_tensors_hooks(lambda t: t.detach(), lambda t: t):
@@ -93,6 +94,12 @@ def test_the_way_from_a_parameter_to_its_product():
     transpose = node.next_functions[1][0]
     assert autograd.kind(transpose) == private.TRANSPOSE_NODE
     assert autograd.kind(transpose.next_functions[0][0]) == private.CAST_NODE
+
+
+def test_a_negative_option():
+    (x,) = leaves((2, 3))
+    (dim,) = private.saved_options(x.log_softmax(-2).grad_fn, private.LOG_SOFTMAX)
+    assert private.signed(dim) == -2
 
 
 def test_immutable_zeros():

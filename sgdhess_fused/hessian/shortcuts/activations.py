@@ -1,4 +1,4 @@
-"""Element-wise layers: ẏ = f′(x)·ẋ, and the gradient's derivative is f″(x)·ẋ·δ."""
+"""Activations. If element-wise, ẏ = f′(x)·ẋ and x's gradient changes by f″(x)·ẋ·δ."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.hessian.shortcuts.formula import Derivatives, Tangents, Wanted, widened
-from sgdhess_fused.torch_private.shortcuts import aten
+from sgdhess_fused.torch_private.shortcuts import aten, signed
 
 # The tanh form of GELU is x·σ(u), with u = _LINEAR·x + _CUBIC·x³.
 _LINEAR = math.sqrt(8 / math.pi)
@@ -33,6 +33,15 @@ def silu(y_grad: Tensor, dot: Tangents, wanted: Wanted, x: Tensor) -> Derivative
     curvature = _times_slope((wide + 2).addcmul_(wide, sigmoid, value=-2), sigmoid)
     del sigmoid
     return Derivatives(aten.silu_backward(dot.x, x), curvature.mul_(dot.x).mul_(y_grad))
+
+
+def log_softmax(y_grad: Tensor, dot: Tangents, wanted: Wanted, y: Tensor, dim: int) -> Derivatives:
+    """The gradient δ − exp(y)·Σδ is a function of y, so y is what its derivative goes to."""
+    assert dot.x is not None
+    dim = signed(dim)
+    weighted = widened(y).exp().mul_(dot.x)
+    y_dot = dot.x - weighted.sum(dim, keepdim=True)
+    return Derivatives(y_dot, weighted.mul_(-y_grad.sum(dim, keepdim=True, dtype=weighted.dtype)))
 
 
 def _gelu_curvature(x: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ SHORTCUTS = {
         Shortcut(private.GELU, activations.gelu),
         Shortcut(private.SILU, activations.silu),
         Shortcut(private.RELU, activations.relu),
+        Shortcut(private.LOG_SOFTMAX, activations.log_softmax),
     )
 }
 

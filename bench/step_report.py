@@ -14,7 +14,7 @@ class Row:
     way: str
     rounds: int
     seconds: float  # the median
-    time_ratio: float  # to eager SGD, timed between this way's rounds
+    time_ratio: float  # the median over rounds, each against the eager SGD step just before it
     peak_bytes: int
     memory_ratio: float
 
@@ -28,7 +28,7 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
             info["way"],
             stats["rounds"],
             stats["median"],
-            stats["median"] / info["sgd_seconds"],
+            info["time_ratio"],
             info["peak_bytes"],
             info["peak_bytes"] / info["sgd_peak_bytes"],
         )

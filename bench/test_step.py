@@ -1,7 +1,6 @@
 """Times whole training steps: `pytest bench/test_step.py`. docs/step-cost.md has the method."""
 
 import statistics
-import time
 from dataclasses import dataclass
 
 import pytest
@@ -33,13 +32,14 @@ def baseline(request):
     return Baseline(request.param, device, step, peak_bytes(step, device))
 
 
-def seconds(step: Step) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
 def test_step(benchmark, request, baseline, way):
+    clock = benchmark._timer  # as chosen by --benchmark-timer
+
+    def seconds(step: Step) -> float:
+        start = clock()
+        step()
+        return clock() - start
+
     if way == "adahessian":
         pytest.importorskip("pytorch_optimizer", reason="pytorch-optimizer is not installed")
     torch.compiler.reset()
@@ -58,10 +58,11 @@ def test_step(benchmark, request, baseline, way):
         setup=lambda: baseline_times.append(seconds(baseline.step)),
         rounds=max(LEAST_ROUNDS, min(MOST_ROUNDS, int(rounds))),
     )
+    pairs = zip(benchmark.stats["data"], baseline_times, strict=True)
     benchmark.extra_info.update(
         task=baseline.task,
         way=way,
-        sgd_seconds=statistics.median(baseline_times),
+        time_ratio=statistics.median(ours / sgds for ours, sgds in pairs),
         peak_bytes=memory,
         sgd_peak_bytes=baseline.peak_bytes,
     )

@@ -101,6 +101,8 @@ class LossGraph:
                     "scale is known",
                     "Train in bfloat16",
                 )
+            if any(map(_is_sparse_embedding, nodes)):  # torch 2.14 fails to trace its backward
+                refuse("a sparse embedding", "Pass sparse=False")
             found = {
                 id(autograd.leaf_of(n)) for n in nodes if autograd.kind(n) == autograd.LEAF_NODE
             }
@@ -165,6 +167,10 @@ def _derivatives(
 def _is_long_attention(node: Node) -> bool:
     is_attention = autograd.kind(node) in autograd.ATTENTION_NODES
     return is_attention and autograd.saved(node, "key")[0].shape[2] > LONGEST_PLAIN_ATTENTION
+
+
+def _is_sparse_embedding(node: Node) -> bool:
+    return autograd.kind(node) == autograd.EMBEDDING_NODE and autograd.saved(node, "sparse")[0]
 
 
 def _dense(grads: Tensors) -> Tensors:

@@ -18,7 +18,7 @@ from .refusals import marked_once_differentiable
 from .walk import nodes_from
 
 
-def _descendants(base: type) -> Iterator[type]:
+def _descendants(base: type[Any]) -> Iterator[type]:
     for child in base.__subclasses__():
         yield child
         yield from _descendants(child)

@@ -70,6 +70,7 @@ def main() -> int:
         checkout = Path(folder)
         copy_checkout(checkout)
         os.environ.pop("TRITON_INTERPRET", None)
+        os.environ.pop("PYTEST_XDIST_WORKER", None)  # it would turn pytest-benchmark off
         # First, so that the copy is imported and not an installed package.
         paths = [folder, str(checkout / "tools/gpu_check/plugin"), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -1,0 +1,26 @@
+"""What a step of each optimizer costs, as a ratio measured in one sitting."""
+
+import statistics
+from dataclasses import replace
+
+from tqdm import trange
+
+from .loop import Training
+from .run import Run
+from .tasks.task import Task
+
+STEPS_A_ROUND = 2
+
+
+def step_seconds(task: Task, runs: list[Run], rounds: int) -> list[float]:
+    """The runs take turns on the same batches, so that a busy moment slows them all."""
+    # A tiny rate, so that none diverges: the cost does not depend on it.
+    trainings = [Training(task, replace(run, lr=run.lr / 1000)) for run in runs]
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in trange(rounds + 1, desc="Timing steps"):
+        for training, seconds in zip(trainings, times, strict=True):
+            before = training.seconds
+            for _ in range(STEPS_A_ROUND):
+                training.advance()
+            seconds.append((training.seconds - before) / STEPS_A_ROUND)
+    return [statistics.median(seconds[1:]) for seconds in times]  # the first round warms up

@@ -1,0 +1,151 @@
+"""The optimizers under comparison: how each is built, and how it takes a step on a batch."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from sgdhess_fused import (
+    AdamHess,
+    AdaptiveSGDHess,
+    NormalizedSGDHess,
+    SGDHess,
+    twice_differentiable,
+)
+
+from .run import Run
+from .storm import Storm
+from .tasks.task import Batch, Task, random_state
+
+Step = Callable[[Task, nn.Module, Any, Batch], Tensor]
+
+
+def _plain(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor:
+    loss = task.loss(model, batch)
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+def _exact(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor:
+    loss = task.loss(model, batch)
+    optimizer.correct(loss).backward()
+    optimizer.step()
+    return loss
+
+
+def _quarter(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor:
+    """The gradient of the whole batch, with the Hessian term of its first quarter."""
+    rows = max(1, len(batch[0]) // 4)
+    share = rows / len(batch[0])
+    first = task.loss(model, tuple(part[:rows] for part in batch))
+    (optimizer.correct(first, weight=1 / share) * share).backward()
+    loss = first.detach() * share
+    if share < 1:
+        rest = task.loss(model, tuple(part[rows:] for part in batch)) * (1 - share)
+        rest.backward()
+        loss = loss + rest
+    optimizer.step()
+    return loss
+
+
+def _with_graph(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor:
+    with twice_differentiable():
+        loss = task.loss(model, batch)
+    params = list(model.parameters())
+    grads = torch.autograd.grad(loss, params, create_graph=True)
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    optimizer.step()
+    return loss
+
+
+def _twice(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor:
+    """The second pass draws the same dropout, and leaves BatchNorm's statistics alone."""
+    rewind = random_state(task.device)
+    passes = itertools.count()
+
+    def closure() -> Tensor:
+        again = next(passes) > 0
+        saved = [(buffer, buffer.clone()) for buffer in model.buffers() if again]
+        random_state(task.device, rewind)
+        loss = task.loss(model, batch)
+        loss.backward()
+        with torch.no_grad():
+            for buffer, value in saved:
+                buffer.copy_(value)
+        return loss
+
+    return optimizer.step(closure)
+
+
+def _from_library(name: str, params: Iterable[Tensor], **options: Any) -> optim.Optimizer:
+    import pytorch_optimizer  # slow to import
+
+    optimizer = getattr(pytorch_optimizer, name)
+    # Its classes swallow any keyword, so a misspelt option would pass for a result.
+    if unknown := set(options) - set(inspect.signature(optimizer).parameters):
+        raise TypeError(f"it has no option {min(unknown)}")
+    return optimizer(params, **options)
+
+
+# The library's eps, 1e-16, barely bounds a step where the curvature is near zero.
+_adahessian = partial(_from_library, "AdaHessian", eps=1e-4)
+
+
+def _mars(params: Iterable[Tensor], lr: float, weight_decay: float, **options: Any) -> Any:
+    decay = dict(weight_decay=weight_decay, weight_decay_1d=weight_decay)
+    return _from_library("MARS", params, lr=lr, **{"lr_1d": lr, **decay, **options})
+
+
+def _storm(params: Iterable[Tensor], lr: float, **options: Any) -> optim.Optimizer:
+    # With c ∝ 1/k², tuning k leaves the momentum's memory alone.
+    return Storm(params, lr=lr, **{"c": 10 / lr**2, **options})
+
+
+def _adaptive_scaled(params: Iterable[Tensor], lr: float, **options: Any) -> optim.Optimizer:
+    # As in the theorem, K ∝ 1/lr² and w ∝ lr³. So η starts at 0.5 whatever lr is.
+    return AdaptiveSGDHess(params, lr=lr, **{"K": 5 / lr**2, "w": (2 * lr) ** 3, **options})
+
+
+@dataclass(frozen=True)
+class Method:
+    label: str
+    make: Callable[..., optim.Optimizer]
+    step: Step = _plain
+    decoupled: bool = False
+    sets_own_rate: bool = False  # so it takes a run's warm-up, but not its decay
+
+    def build(self, model: nn.Module, run: Run) -> optim.Optimizer:
+        decay = run.decay if self.decoupled else run.l2
+        return self.make(model.parameters(), **{"lr": run.lr, "weight_decay": decay, **run.options})
+
+
+METHODS = {
+    "sgd": Method("SGD", partial(optim.SGD, momentum=0.9)),
+    "nesterov": Method("Nesterov SGD", partial(optim.SGD, momentum=0.9, nesterov=True)),
+    "adam": Method("Adam", optim.Adam),
+    "adamw": Method("AdamW", optim.AdamW, decoupled=True),
+    "nadam": Method("NAdam", partial(optim.NAdam, decoupled_weight_decay=True), decoupled=True),
+    "adahessian": Method("AdaHessian", _adahessian, _with_graph, decoupled=True),
+    "mars": Method("MARS", _mars, decoupled=True),
+    "storm": Method("STORM", _storm, _twice, sets_own_rate=True),
+    "sgdhess": Method("SGDHess", SGDHess, _exact),
+    "sgdhess-quarter": Method("SGDHess, quarter batch", SGDHess, _quarter),
+    "sgdhess-full": Method("SGDHess, full strength", partial(SGDHess, dampening=0.9), _exact),
+    "normalized": Method("NormalizedSGDHess", NormalizedSGDHess, _exact),
+    "adaptive": Method("AdaptiveSGDHess", AdaptiveSGDHess, _exact, sets_own_rate=True),
+    "adaptive-scaled": Method(
+        "AdaptiveSGDHess, K and w scaled", _adaptive_scaled, _exact, sets_own_rate=True
+    ),
+    "adamhess": Method("AdamHess", AdamHess, _exact, decoupled=True),
+    "adamhess-quarter": Method("AdamHess, quarter batch", AdamHess, _quarter, decoupled=True),
+    "adamhess-lookahead": Method(
+        "AdamHess, look-ahead", partial(AdamHess, lookahead=True), decoupled=True
+    ),
+}

@@ -1,0 +1,195 @@
+"""Each experiment's settings and rows: `full` at the paper's scale, `small` for two CPU cores."""
+
+import importlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .run import Run
+from .study import Entry, Protocol
+from .tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Preset:
+    task: str  # module.Class, imported on use: each task needs libraries that the others do not
+    run: Run
+    entries: list[Entry]
+    task_options: dict[str, Any] = field(default_factory=dict)
+    protocol: Protocol = field(default_factory=Protocol)
+    epochs: int | None = None  # sets the run's steps, with an evaluation after each epoch
+
+    def load(self, data: Path | None, device: torch.device) -> Task:
+        module, name = self.task.split(".")
+        task = getattr(importlib.import_module(f"{__package__}.tasks.{module}"), name)
+        return task(data, device, **self.task_options)
+
+
+def _compared(table: str, starts: dict[str, float], **changes: Any) -> list[Entry]:
+    return [
+        Entry(table, optimizer, lr, tuned=True, timed=True, changes=changes)
+        for optimizer, lr in starts.items()
+    ]
+
+
+def _image_rows(table: str, sgd_lr: float, adam_lr: float) -> list[Entry]:
+    starts = dict.fromkeys(["sgd", "nesterov", "sgdhess"], sgd_lr) | {"sgdhess-full": 3 * sgd_lr}
+    starts |= dict.fromkeys(["adam", "adamw", "adamhess", "mars"], adam_lr)
+    return _compared(table, starts | {"adahessian": 0.05, "storm": 0.1})
+
+
+def _cifar_rows(sgd_lr: float, adam_lr: float, deeper: int) -> list[Entry]:
+    """ResNet-32 takes the first `deeper` optimizers, at the rates tuned on ResNet-20."""
+    rows = _image_rows("ResNet-20", sgd_lr, adam_lr)
+    changes = {"model": {"name": "resnet32"}}
+    return rows + [
+        Entry("ResNet-32", row.optimizer, lr_from=row, changes=changes) for row in rows[:deeper]
+    ]
+
+
+def _text_rows(adam_lr: float, others: dict[str, float]) -> list[Entry]:
+    ours = ["adamhess", "adamhess-quarter", "adamhess-lookahead"]
+    starts = dict.fromkeys(["adamw", "nadam", *ours, "mars"], adam_lr)
+    tuned = {row.optimizer: row for row in _compared("Tuned", starts | others)}
+    defaults = [Entry("Every option at its default", name, 1e-3) for name in ("adamw", "adamhess")]
+    strengths = [
+        Entry(
+            "A stronger correction, at the rate tuned for 0.1",
+            optimizer,
+            lr_from=tuned[optimizer],
+            changes={"options": {"correction": strength}},
+            note=f"γ = {strength}",
+        )
+        for optimizer, strength in [(ours[0], 0.3), (ours[2], 0.3), (ours[2], 1.0)]
+    ]
+    return [*tuned.values(), *defaults, *strengths]
+
+
+def _translation_rows(adam_lr: float, others: dict[str, float]) -> list[Entry]:
+    claimed = {"sgdhess": 0.1, "adaptive": 1.0}
+    warmed = _compared("With warm-up", {"adamw": adam_lr, "sgd": 0.1, **claimed, **others})
+    return warmed + [
+        Entry("Without warm-up", optimizer, lr, tuned=True, changes={"warmup": 0.0})
+        for optimizer, lr in (claimed | {"adaptive-scaled": 3.0}).items()
+    ]
+
+
+def _theory_rows(horizons: list[int], noises: list[float]) -> list[Entry]:
+    def row(table: str, optimizer: str, steps: int, noise: float, correction: float) -> Entry:
+        changes = dict(steps=steps, evaluate_every=max(1, steps // 4))
+        changes |= dict(model={"noise": noise, "size": 32}, options={"correction": correction})
+        return Entry(table, optimizer, changes=changes, note="" if correction else "no correction")
+
+    algorithms = ["sgdhess-full", "normalized", "adaptive"]
+    rates = [
+        row("Rate", optimizer, steps, 1.0, correction)
+        for optimizer in algorithms
+        for correction in (1.0, 0.0)
+        for steps in horizons
+    ]
+    return rates + [
+        row("Noise", optimizer, horizons[-2], noise, 1.0)
+        for optimizer in algorithms[::2]
+        for noise in noises
+    ]
+
+
+# The baselines that only the full presets of the two text tasks can afford.
+_MORE = {"nesterov": 0.1, "adam": 5e-4, "adahessian": 0.01, "storm": 0.3}
+_CIFAR = Run(batch=256, schedule="steps", l2=5e-4, decay=0.05, model={"name": "resnet20"})
+_IMAGENET = Run(batch=256, schedule="plateau", l2=1e-4, decay=0.05, model={"name": "resnet18"})
+_TEXT = Run(schedule="cosine", warmup=0.05, decay=0.01)
+_TRANSLATION = Run(schedule="cosine", warmup=0.2, l2=1e-4, decay=0.01)
+_WAVES = Run(batch=1, model={"noise": 1.0, "size": 32})
+_FIGURE_4 = [Entry("Smoothness", "sgd", 0.1)]
+
+PRESETS = {
+    "cifar10": {
+        "full": Preset("cifar.Cifar", _CIFAR, _cifar_rows(0.03, 1e-3, deeper=10), epochs=160),
+        "small": Preset(
+            "cifar.Cifar",
+            replace(_CIFAR, steps=400, batch=32, evaluate_every=200, warmup=0.05),
+            _cifar_rows(0.01, 3e-3, deeper=3),
+            dict(side=16, validation=2000),
+        ),
+    },
+    "imagenet": {
+        "full": Preset(
+            "imagenet.ImageNet", _IMAGENET, _image_rows("ImageNet", 0.03, 1e-3), epochs=90
+        ),
+        "small": Preset(
+            "imagenet.ImageNet",
+            replace(_IMAGENET, batch=16),
+            _image_rows("ImageNet", 0.003, 3e-4),
+            dict(side=64, workers=0),
+            epochs=5,
+        ),
+    },
+    "multi30k": {
+        "full": Preset(
+            "translation.Translation",
+            replace(_TRANSLATION, batch=256, model=dict(layers=6, width=512, heads=4, dropout=0.3)),
+            _translation_rows(3e-4, _MORE | {"mars": 5e-4, "adaptive-scaled": 3.0}),
+            dict(vocabulary=10_000),
+            epochs=60,
+        ),
+        "small": Preset(
+            "translation.Translation",
+            replace(
+                _TRANSLATION,
+                **dict(steps=600, batch=32, evaluate_every=200),
+                model=dict(layers=1, width=64, heads=4, dropout=0.0),
+            ),
+            _translation_rows(3e-3, {}),
+            dict(vocabulary=2000, longest=28),
+        ),
+    },
+    "shakespeare": {
+        "full": Preset(
+            "characters.Characters",
+            replace(
+                _TEXT,
+                **dict(steps=1500, batch=64, evaluate_every=100),
+                model=dict(layers=4, width=256, heads=4),
+            ),
+            _text_rows(1e-3, {"sgd": 0.1} | _MORE),
+            dict(context=256),
+            Protocol(trials=6, factor=2),
+        ),
+        "small": Preset(
+            "characters.Characters",
+            replace(
+                _TEXT,
+                **dict(steps=500, batch=32, evaluate_every=100),
+                model=dict(layers=2, width=64, heads=4),
+            ),
+            _text_rows(1e-2, {"adahessian": 0.05}),
+            dict(context=64),
+            Protocol(factor=2),
+        ),
+    },
+    "theory": {
+        "full": Preset(
+            "synthetic.Synthetic",
+            replace(_WAVES, steps=100_000, evaluate_every=25_000),
+            _theory_rows([1000, 10_000, 100_000, 1_000_000], [1.0, 0.1, 0.01, 0.001, 0.0]),
+        ),
+        "small": Preset(
+            "synthetic.Synthetic",
+            replace(_WAVES, steps=2048, evaluate_every=512),
+            _theory_rows([128, 512, 2048, 8192], [1.0, 0.1, 0.01, 0.0]),
+        ),
+    },
+    "smoothness": {
+        "full": Preset("smoothness.Smoothness", _CIFAR, _FIGURE_4, epochs=160),
+        "small": Preset(
+            "smoothness.Smoothness",
+            replace(_CIFAR, batch=128),
+            _FIGURE_4,
+            dict(side=16, validation=200, train=1536),
+            epochs=8,
+        ),
+    },
+}

@@ -1,0 +1,131 @@
+"""The protocol of a comparison: equal tuning, several seeds, equal steps and equal time."""
+
+import math
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .costs import step_seconds
+from .files import read_json, write_json
+from .loop import FORMAT, Result, train
+from .methods import METHODS
+from .run import Run, digest
+from .tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of a table."""
+
+    table: str
+    optimizer: str
+    lr: float = 0.0  # where tuning starts, or the rate itself
+    tuned: bool = False
+    lr_from: "Entry | None" = None  # takes that entry's tuned rate
+    timed: bool = False  # also runs for the time that the study's first entry takes
+    changes: dict[str, Any] = field(default_factory=dict)  # to the preset's Run
+    note: str = ""
+
+    def run(self, base: Run) -> Run:
+        return replace(base, optimizer=self.optimizer, lr=self.lr, **self.changes)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    seeds: tuple[int, ...] = (0, 1, 2)
+    trials: int = 4
+    factor: float = 3.0  # between neighbouring rates
+    timing_rounds: int = 20
+
+
+def objective(result: Result) -> float:
+    return math.inf if result["diverged"] else result["objective"]
+
+
+def climb(trial: Callable[[float], Result], start: float, protocol: Protocol) -> list[Result]:
+    """Tries rates on a ladder, adding each rung at the end nearer to the best so far."""
+    tried: dict[int, Result] = {}
+    rung = 0
+    for _ in range(protocol.trials):
+        tried[rung] = trial(float(f"{start * protocol.factor**rung:.3g}"))
+        low, high = min(tried), max(tried)
+        best = min(sorted(tried), key=lambda rung: objective(tried[rung]))
+        # On a tie, towards the better end: the optimum is more likely on that side.
+        upward = (high - best, objective(tried[high])) <= (best - low, objective(tried[low]))
+        rung = high + 1 if upward and not tried[high]["diverged"] else low - 1
+    return [tried[rung] for rung in sorted(tried)]
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())}, {torch.get_num_threads()} thread(s)"
+
+
+class Study:
+    def __init__(
+        self, task: Task, base: Run, entries: list[Entry], protocol: Protocol, folder: Path
+    ) -> None:
+        self.task, self.base, self.entries, self.protocol = task, base, entries, protocol
+        self.folder = folder
+
+    def step_seconds(self) -> list[float]:
+        """Of each timed entry. Kept, so that a resumed study asks for the same step counts."""
+        runs = [entry.run(self.base) for entry in self.entries if entry.timed]
+        if not runs:
+            return []
+        context = (self.task.fingerprint, _hardware(self.task.device))
+        names = "".join(replace(run, lr=0.0).name(*context) for run in runs)
+        record = self.folder / f"step-seconds-{digest(names.encode())}.json"
+        if not record.exists():
+            write_json(record, step_seconds(self.task, runs, self.protocol.timing_rounds))
+        return read_json(record)
+
+    def _trials(self, entry: Entry) -> list[Result]:
+        run = replace(entry.run(self.base), seed=self.protocol.seeds[0])
+
+        def trial(lr: float) -> Result:
+            result = train(self.task, replace(run, lr=lr), self.folder, test=False)
+            return {key: value for key, value in result.items() if key != "test"}
+
+        return climb(trial, entry.lr, self.protocol)
+
+    def _seeds(self, run: Run) -> list[Result]:
+        return [train(self.task, replace(run, seed=s), self.folder) for s in self.protocol.seeds]
+
+    def _row(self, entry: Entry, cost: float | None) -> dict[str, Any]:
+        label = ", ".join(filter(None, [METHODS[entry.optimizer].label, entry.note]))
+        row: dict[str, Any] = {"table": entry.table, "label": label}
+        run = entry.run(self.base)
+        if entry.tuned or entry.lr_from:
+            trials = self._trials(entry.lr_from or entry)
+            run = replace(run, lr=min(trials, key=objective)["run"]["lr"])
+            if entry.tuned:
+                row["trials"] = trials
+        row["equal_steps"] = self._seeds(run)
+        if cost is not None:
+            # To a tenth, which is about what a timing resolves.
+            row["cost"] = max(0.1, round(cost, 1))
+            steps = max(1, round(run.steps / row["cost"]))
+            every = max(1, round(run.evaluate_every / row["cost"]))
+            row["equal_time"] = self._seeds(replace(run, steps=steps, evaluate_every=every))
+        return row
+
+    def results(self) -> dict[str, Any]:
+        seconds = self.step_seconds()
+        costs = (each / seconds[0] for each in seconds)
+        return {
+            "format": FORMAT,
+            "hardware": _hardware(self.task.device),
+            "torch": torch.__version__,
+            "data": self.task.fingerprint,
+            "step_seconds": seconds,
+            "rows": [self._row(e, next(costs) if e.timed else None) for e in self.entries],
+        }

@@ -1,0 +1,115 @@
+"""A study's results as Markdown tables."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from .loop import Result
+from .summary import Row, by_horizon, curves, finished, fitted_rates, grouped, settings
+
+SCORES = {"accuracy": ("accuracy, %", 1), "bleu": ("BLEU", 1), "loss": ("loss", 3)}
+BASELINES = {"sgd", "adamw"}
+
+
+def _table(title: str, head: Sequence[str], body: Iterable[Sequence[str]]) -> str:
+    lines = [head, ["---", *["--:"] * (len(head) - 1)], *body]
+    return f"### {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def spread(values: Sequence[float] | np.ndarray, digits: int, sign: str = "") -> str:
+    mean = f"{np.mean(values):{sign}.{digits}f}".replace("-", "−")
+    return f"{mean} ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else mean
+
+
+def _score(results: list[Result], name: str, less: list[Result] | None = None) -> str:
+    """With `less`, the difference seed by seed. A mean of the surviving seeds would flatter."""
+    if diverged := sum(result["diverged"] for result in results):
+        return "" if less else f"{diverged} of {len(results)} diverged"
+    values = np.array([result["test"][name] for result in results])
+    if less is None:
+        return spread(values, SCORES[name][1])
+    if less is results or not finished(less):
+        return ""
+    return spread(values - [result["test"][name] for result in less], SCORES[name][1], "+")
+
+
+def _rate(row: Row) -> str:
+    lr, tried = settings(row)["lr"], [trial["run"]["lr"] for trial in row.get("trials", [])]
+    return f"{lr:g}†" if tried and lr in (min(tried), max(tried)) else f"{lr:g}"
+
+
+def _comparison(title: str, rows: list[Row], scores: list[str]) -> str:
+    main, first = scores[0], rows[0]
+    columns = {"Optimizer": [row["label"] for row in rows], "lr": list(map(_rate, rows))}
+    for name in scores:
+        columns[f"Test {SCORES[name][0]}"] = [_score(row["equal_steps"], name) for row in rows]
+        if name == main and settings(first)["optimizer"] in BASELINES:
+            columns[f"Less {first['label']}'s"] = [
+                _score(row["equal_steps"], main, less=first["equal_steps"]) for row in rows
+            ]
+    if "cost" in first:
+        columns["Cost of a step"] = [f"{row['cost']:.1f}×" for row in rows]
+        columns[f"At equal time: {SCORES[main][0]}"] = [
+            _score(row["equal_time"], main) for row in rows
+        ]
+    return _table(title, list(columns), zip(*columns.values(), strict=True))
+
+
+def _tuning(title: str, rows: list[Row], name: str) -> str:
+    def cell(row: Row, trial: Result) -> str:
+        lr = trial["run"]["lr"]
+        score = (
+            "diverged" if trial["diverged"] else spread([trial["curve"][-1][name]], SCORES[name][1])
+        )
+        return f"**{lr:g}: {score}**" if lr == settings(row)["lr"] else f"{lr:g}: {score}"
+
+    head = ["Optimizer", *(f"Rate {i + 1}" for i in range(len(rows[0]["trials"])))]
+    body = [[row["label"], *(cell(row, trial) for trial in row["trials"])] for row in rows]
+    return _table(f"{title}: validation {SCORES[name][0]} at each rate", head, body)
+
+
+def comparison_tables(rows: list[Row], scores: list[str], tuned_on: str) -> list[str]:
+    tables = grouped(rows, "table")
+    return [_comparison(title, group, scores) for title, group in tables.items()] + [
+        _tuning(title, group, tuned_on) for title, group in tables.items() if "trials" in group[0]
+    ]
+
+
+def theory_tables(rows: list[Row]) -> list[str]:
+    groups = grouped(rows, "table")
+    horizon = settings(groups["Rate"][-1])["steps"]
+    head = ["Optimizer", "p, all steps", "p, second half", "Gradient norm", "Momentum's error"]
+    body = [
+        [
+            label,
+            *(spread(fitted_rates(group, "gradient_norm", skip), 2) for skip in (0, 0.5)),
+            *(
+                spread(by_horizon(group, n, 0.5)[-1], 3)
+                for n in ("gradient_norm", "momentum_error")
+            ),
+        ]
+        for label, group in grouped(groups["Rate"], "label").items()
+    ]
+    title = f"Mean gradient norm ∝ T^p, and the means over the second half of {horizon} steps"
+    tables = [_table(title, head, body)]
+    if noisy := grouped(groups.get("Noise", []), "label"):
+        levels = [settings(row) for row in next(iter(noisy.values()))]
+        head = ["Optimizer", *(f"σ = {level['model']['noise']:g}" for level in levels)]
+        body = [
+            [label, *(spread(seeds, 4) for seeds in by_horizon(group, "gradient_norm"))]
+            for label, group in noisy.items()
+        ]
+        title = f"Mean gradient norm over {levels[0]['steps']} steps, as the noise falls"
+        tables.append(_table(title, head, body))
+    return tables
+
+
+def smoothness_tables(rows: list[Row]) -> list[str]:
+    (row,) = rows
+    one, large = (curves(row["equal_steps"], f"max_ratio_{name}") for name in ("one", "batch"))
+    head = ["Epoch", "Batch 1", f"Batch {settings(row)['batch']}", "Quotient"]
+    body = [
+        [str(epoch), spread(a, 0), spread(b, 0), spread(a / b, 1)]
+        for epoch, (a, b) in enumerate(zip(one.T, large.T, strict=True), 1)
+    ]
+    return [_table("The largest change in gradient per unit of step", head, body)]

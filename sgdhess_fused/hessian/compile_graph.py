@@ -15,7 +15,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..sharding import PLAIN_TYPES
 from ..torch_private import autograd
 from ..torch_private import compile as private
-from ..torch_private.nodes import receives_float16
 from . import ambient
 from .context import twice_differentiable
 from .graph import autocast_disabled, differentiable_gradients
@@ -95,7 +94,7 @@ class LossGraph:
         def look(*stand_ins: Tensor) -> None:
             outputs = self._outputs(stand_ins, fused_attention=True)
             nodes = list(nodes_behind([outputs[self.loss_index]]))
-            if any(map(receives_float16, nodes)):
+            if any(map(autograd.receives_float16, nodes)):
                 refuse(
                     "float16: its gradients would underflow, as they are computed before the loss "
                     "scale is known",

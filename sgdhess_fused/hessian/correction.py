@@ -11,7 +11,6 @@ from ..ledger import scalar_dtype
 from ..sharding import Ranks, is_sharded, local_operand, shard_count
 from ..torch_private import autograd as private
 from ..torch_private.distributed import FSDP2_NODE, SYNC_BATCH_NORM_NODE
-from ..torch_private.nodes import receives_float16
 from ..torch_private.optim import norm_of_each
 from .graph import differentiable_gradients
 from .product import Tensors, all_finite, float16_product, product
@@ -100,7 +99,7 @@ def _survey(loss: Tensor, params: Sequence[Tensor], term: Term) -> Survey:
                 "This loss already went through correct(), so its Hessian term would count twice. "
                 "Call correct() once, on the total loss."
             )
-        has_float16 = has_float16 or receives_float16(node)
+        has_float16 = has_float16 or private.receives_float16(node)
     used = [p for p in params if id(p) in leaves or p is loss]
     return Survey(used, len(leaves) > len(used), has_float16)
 

@@ -10,7 +10,6 @@ from torch.autograd.graph import Node
 from ..sharding import Ranks, local
 from ..tensor_parallel import refuse_unrepaired
 from ..torch_private import autograd as private
-from ..torch_private.nodes import receives_float16
 from .graph import autocast_disabled, check_gradient_graph
 from .walk import nodes_behind
 
@@ -77,7 +76,7 @@ def drop_in_product(
         return [None] * len(params), None
     _refuse_replaced_gradients(grads, params, directions, nodes)
     with _explaining_a_spent_graph():
-        if any(map(receives_float16, nodes)):
+        if any(map(private.receives_float16, nodes)):
             hvps, factor = float16_product(grads, params, directions)
         elif loss_scale is None:
             return product(grads, params, directions, retain_graph=False), None

@@ -14,7 +14,6 @@ from torch.nn.attention import sdpa_kernel
 from sgdhess_fused.hessian import ambient, context
 from sgdhess_fused.hessian.walk import nodes_behind
 from sgdhess_fused.torch_private import autograd as private
-from sgdhess_fused.torch_private.nodes import receives_float16
 
 # A buffer's value is kept for the replay without asking whether the call changed it, since asking
 # waits for the device. Larger ones, such as masks and quantized weights, are worth the wait.
@@ -84,7 +83,7 @@ class Replay:
             )
         self._forget_large_constant_buffers()
         nodes = nodes_behind(outputs, lambda node: private.sequence_number(node) < first)
-        self.uses_float16 = any(map(receives_float16, nodes))
+        self.uses_float16 = any(map(private.receives_float16, nodes))
         self._signature = _signature(outputs)
         return skeleton, outputs
 

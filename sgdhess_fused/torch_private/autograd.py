@@ -166,3 +166,7 @@ def softmax_tangent(tangent: Tensor, probabilities: Tensor) -> Tensor:
 def aliases_an_argument(operator: Any) -> bool:
     """Whether an operator seen by a TorchDispatchMode returns a view or writes in place."""
     return any(argument.alias_info is not None for argument in operator._schema.arguments)
+
+
+def receives_float16(node: Any) -> bool:
+    return any(metadata.dtype == torch.float16 for metadata in node._input_metadata)

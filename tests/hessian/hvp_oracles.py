@@ -97,3 +97,14 @@ def node_names(tensor):
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return {node.name() for node in seen}
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * ctx.saved_tensors[0] * grad

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hvp_oracles import (
+    Square,
     by_differences,
     curved,
     distance,
@@ -115,17 +116,6 @@ def test_a_missing_derivative_is_named_before_any_product(name):
         differentiable_gradients(loss(), params)
     with pytest.raises(RuntimeError, match=f"second derivative.*{name}"):
         drop_in(loss, params)
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * ctx.saved_tensors[0] * grad
 
 
 class OnceSquare(Square):

@@ -5,22 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from hvp_oracles import Square
 from torch import nn
 from torch.autograd.function import once_differentiable
 
 from sgdhess_fused.hessian.checkpoint import checkpoint
 from sgdhess_fused.hessian.verify import verify_hvp
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * ctx.saved_tensors[0] * grad
 
 
 def square_with(backward):

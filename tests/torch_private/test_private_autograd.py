@@ -171,3 +171,9 @@ def test_trees():
     assert items == [1, 2.0, None]
     assert private.tree_unflatten(items, structure) == tree
     assert private.tree_map_only((int, float), str, tree) == {"a": ("1", ["2.0", None])}
+
+
+def test_a_node_tells_its_dtype():
+    x = torch.ones(1, requires_grad=True)
+    assert private.receives_float16(x.half().grad_fn)
+    assert not private.receives_float16(x.half().float().grad_fn)

@@ -1,9 +1,9 @@
-"""Pins what sgdhess_fused.torch_private.optim and .nodes expect of torch."""
+"""Pins what sgdhess_fused.torch_private.optim expects of torch."""
 
 import pytest
 import torch
 
-from sgdhess_fused.torch_private import nodes, optim
+from sgdhess_fused.torch_private import optim
 
 
 def test_uncompiled_code_is_not_traced():
@@ -64,9 +64,3 @@ def test_grad_scaler_hands_over_the_scale_and_the_overflow(unscaled):
         scaler.unscale_(probe)
     assert scaler.step(probe) == (None if unscaled else 8, 1)
     assert probe.step() == (None, None)
-
-
-def test_a_node_tells_its_dtype():
-    x = torch.ones(1, requires_grad=True)
-    assert nodes.receives_float16(x.half().grad_fn)
-    assert not nodes.receives_float16(x.half().float().grad_fn)

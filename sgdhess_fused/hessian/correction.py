@@ -215,7 +215,7 @@ def _refuse_float16_overflow(terms: Tensors, hvps: Tensors, upstream: Tensor) ->
         raise RuntimeError(
             "c·H·d is too large for an fp16 .grad. c grows as the gradient's weight in m "
             "falls, as it does in AdaptiveSGDHess when lr nears 0. Use bf16 or fp32 weights, or "
-            "loss.backward(create_graph=True)."
+            "on one rank loss.backward(create_graph=True)."
         )
 
 

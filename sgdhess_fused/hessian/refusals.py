@@ -16,7 +16,8 @@ _BEYOND_REPAIR = {
     **dict.fromkeys(
         private.COMPILED_NODES,
         "Part of the model went through torch.compile, whose backward cannot be differentiated. "
-        "Call the uncompiled model, or keep it compiled and use `lookahead=True`.",
+        "Call the uncompiled model, or give it to `sgdhess_fused.compile_loss`, or keep it "
+        "compiled and use `lookahead=True`.",
     ),
     **dict.fromkeys(
         private.VENDOR_RNN_NODES,
@@ -24,7 +25,8 @@ _BEYOND_REPAIR = {
     ),
     private.REENTRANT_CHECKPOINT_NODE: (
         "Reentrant activation checkpointing hides its block from the Hessian term. Use "
-        "`sgdhess_fused.checkpoint(module, ...)`, or torch's checkpoint with `use_reentrant=False`."
+        "`sgdhess_fused.checkpoint(module, ...)`. torch's checkpoint with `use_reentrant=False` is "
+        "exact too, but saves no memory."
     ),
 }
 _TOO_LATE = (

@@ -142,7 +142,9 @@ class _Probe:
             if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
                 raise ValueError("loss_fn must return a one-element tensor that needs a gradient.")
             if not loss.isfinite():
-                raise ValueError(f"loss_fn returned {loss.item()}.")
+                raise ValueError(
+                    f"loss_fn returned {loss.item()}. Give it a batch with a finite loss."
+                )
             yield loss
 
 

@@ -14,8 +14,8 @@ from .options import number, shared_terms
 class AdamHess(HessianOptimizer):
     """AdamW on u = g + γ·β₁/(1−β₁)·H·d, where d is AdamW's last step without its decay.
 
-    With correction=0 it is torch.optim.AdamW, whose arguments it takes and whose checkpoints it
-    loads. `HessianOptimizer` has the shared keywords.
+    With correction=0 it is torch.optim.AdamW, whose lr, betas, eps and weight_decay it takes and
+    whose checkpoints it loads. `HessianOptimizer` has the shared keywords.
     """
 
     rule = Rule.ADAM

@@ -131,7 +131,7 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         if any(group.nesterov for group in groups):
             raise RuntimeError(
                 "correct() cannot serve nesterov=True, which needs the gradient without the "
-                "Hessian term. Use loss.backward(create_graph=True), or nesterov=False."
+                "Hessian term. Use nesterov=False, or on one rank loss.backward(create_graph=True)."
             )
         if self.param_groups[0]["lookahead"]:
             raise RuntimeError(

@@ -110,7 +110,8 @@ def read_state(
             if buffer in entry and (mismatch := buffer_mismatch(entry[buffer], param)):
                 raise ValueError(
                     f"The checkpoint's {buffer} for {name(index)} {mismatch}. It is of another "
-                    "model: load the checkpoint that was saved with these weights."
+                    "model or sharding: load the checkpoint that was saved with these weights. To "
+                    "change the ranks, use torch.distributed.checkpoint."
                 )
         if not ours:
             entry = _translated(entry, group, rule)
@@ -168,7 +169,10 @@ def _copied(entry: Entry, param: Tensor, schema: Schema, group: Options, name: s
     for key in entry.keys() & {*scalars, key_of(Column.LEAD_SCALE)}:
         value = torch.as_tensor(entry[key], dtype=scalar_dtype(param.device), device=param.device)
         if value.numel() != 1:
-            raise ValueError(f"The checkpoint is damaged: the {key} of {name} is not a scalar.")
+            raise ValueError(
+                f"The checkpoint is damaged: the {key} of {name} is not a scalar. Load one that "
+                "torch.save wrote from state_dict(), unchanged."
+            )
         copied[key] = value.detach().reshape(()).clone()
     # SGD's momentum, loaded in place over a fresh optimizer's state, comes with no count of steps.
     momentum: Any = copied[schema.momentum]

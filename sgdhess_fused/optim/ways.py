@@ -23,7 +23,8 @@ This step needs the Hessian term H·d and got none. Supply it in one of these wa
   lookahead=True                        a first-order stand-in, with a plain backward()
 For Hugging Face's Trainer, Accelerate and Lightning, see sgdhess_fused.integrations.
 correction=0 turns the term off. A loss that is linear in the weights has no graph for
-create_graph=True to keep: use one of the other ways."""
+create_graph=True to keep: use one of the other ways. Reentrant checkpointing drops that graph:
+use sgdhess_fused.checkpoint."""
 
 
 def supply(

@@ -15,10 +15,11 @@ from .files import write_json
 from .loop import train
 from .methods import METHODS
 from .presets import PRESETS, Preset
-from .run import InputError, Run
+from .run import InputError, Run, digest
 from .study import Study
 from .tasks.task import Task, steps_per_epoch
 
+NARROWING = ["model", "batch", "steps", "epochs", "optimizers", "seeds", "trials"]
 MODELS = {
     "cifar10": ["resnet20", "resnet32"],
     "smoothness": ["resnet20", "resnet32"],
@@ -90,6 +91,9 @@ def _task(args: argparse.Namespace, preset: Preset) -> Task:
     if args.experiment != "theory" and not (args.data and args.data.exists()):
         cause = f"{args.data} does not exist" if args.data else "--data is missing"
         raise InputError(f"{cause}. docs/experiments.md says what data {args.experiment} needs.")
+    if any(path.is_file() for path in (args.results, *args.results.parents)):
+        raise InputError(f"{args.results} cannot be a folder. Give --results another path.")
+    torch.backends.cudnn.allow_tf32 = False  # its rounding would swamp differences of gradients
     if args.threads:
         torch.set_num_threads(args.threads)
     return preset.load(args.data, _device(args.device))
@@ -107,6 +111,8 @@ def _base_run(args: argparse.Namespace, preset: Preset, task: Task) -> Run:
 
 def _run(args: argparse.Namespace) -> None:
     preset = PRESETS[args.experiment][args.preset]
+    if args.warmup and preset.run.schedule == "plateau":
+        raise InputError(f"The schedule of {args.experiment} has no warm-up. Leave --warmup out.")
     if args.experiment == "theory":
         if args.lr or args.warmup:
             raise InputError("The theorems set the rates. Leave --lr and --warmup out.")
@@ -145,8 +151,12 @@ def _study(args: argparse.Namespace) -> None:
     task = _task(args, preset)
     folder = args.results / "runs" / args.experiment
     results = Study(task, _base_run(args, preset, task), entries, protocol, folder).results()
-    path = args.results / f"{args.experiment}-{args.preset}.json"
-    write_json(path, {"experiment": args.experiment, "preset": args.preset, **results})
+    # A narrowed study gets a file of its own, so that it cannot replace the whole one.
+    changes = {name: getattr(args, name) for name in NARROWING if getattr(args, name)}
+    suffix = f"-{digest(str(changes).encode())}" if changes else ""
+    path = args.results / f"{args.experiment}-{args.preset}{suffix}.json"
+    about = {"experiment": args.experiment, "preset": args.preset}
+    write_json(path, about | results | ({"changes": changes} if changes else {}))
     print(f"Results: {path}")
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import replace
+from itertools import islice
 
 from tqdm import trange
 
@@ -17,9 +18,11 @@ def step_seconds(task: Task, runs: list[Run], rounds: int) -> list[float]:
     # A tiny rate, so that none diverges: the cost does not depend on it.
     trainings = [Training(task, replace(run, lr=run.lr / 1000)) for run in runs]
     times: list[list[float]] = [[] for _ in runs]
+    source = task.batches(runs[0], 0)  # one for all: each loader has workers and a queue
     for _ in trange(rounds + 1, desc="Timing steps"):
+        batches = list(islice(source, STEPS_A_ROUND))
         for training, seconds in zip(trainings, times, strict=True):
-            before = training.seconds
+            training.batches, before = iter(batches), training.seconds
             for _ in range(STEPS_A_ROUND):
                 training.advance()
             seconds.append((training.seconds - before) / STEPS_A_ROUND)

@@ -3,6 +3,8 @@
 import math
 import pickle
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -26,15 +28,11 @@ Result = dict[str, Any]
 class Training:
     def __init__(self, task: Task, run: Run, saved: dict[str, Any] | None = None) -> None:
         self.task, self.run, self.method = task, run, METHODS[run.optimizer]
+        self.step, self.seconds = 0, 0.0
         torch.manual_seed(run.seed)
         self.model = task.model(run).to(task.device)
-        try:
+        with self._blaming_options():
             self.optimizer, self.schedule = task.optimizer(self.model, run) or self._optimizer()
-        except (TypeError, ValueError) as error:
-            if not run.options:
-                raise
-            raise InputError(f"{self.method.label} refuses {run.options}: {error}") from error
-        self.step, self.seconds = 0, 0.0
         self.curve: list[Scores] = []
         self.tallies: list[Scores] = []  # a step each, since the last evaluation
         if saved:
@@ -43,6 +41,16 @@ class Training:
             self.step, self.seconds, self.curve, self.tallies = saved["progress"]
             random_state(task.device, saved["random"])
         self.batches = task.batches(run, self.step)
+
+    @contextmanager
+    def _blaming_options(self) -> Iterator[None]:
+        """Some options are refused only by the first step."""
+        try:
+            yield
+        except (TypeError, ValueError, RuntimeError) as error:
+            if self.step or not self.run.options:
+                raise
+            raise InputError(f"{self.method.label} with {self.run.options}: {error}") from error
 
     def _optimizer(self) -> tuple[Optimizer, LRScheduler]:
         optimizer = self.method.build(self.model, self.run)
@@ -64,7 +72,8 @@ class Training:
         observed = self.task.observe(self.model, self.optimizer, self.run, self.step)
         start = time.perf_counter()
         batch = tuple(part.to(self.task.device) for part in next(self.batches))
-        loss = self.method.step(self.task, self.model, self.optimizer, batch).item()
+        with self._blaming_options():
+            loss = self.method.step(self.task, self.model, self.optimizer, batch).item()
         self.optimizer.zero_grad()
         if not isinstance(self.schedule, ReduceLROnPlateau):
             self.schedule.step()

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -113,16 +114,25 @@ def _adaptive_scaled(params: Iterable[Tensor], lr: float, **options: Any) -> opt
     return AdaptiveSGDHess(params, lr=lr, **{"K": 5 / lr**2, "w": (2 * lr) ** 3, **options})
 
 
+def _decoupled(run: Run) -> float:
+    return run.decay
+
+
+def _per_step(run: Run) -> float:
+    """AdaHessian's rates are far above Adam's, so Adam's decay would crush its weights."""
+    return run.l2 / run.lr if run.l2 else run.decay
+
+
 @dataclass(frozen=True)
 class Method:
     label: str
     make: Callable[..., optim.Optimizer]
     step: Step = _plain
-    decoupled: bool = False
+    decay: Callable[[Run], float] = attrgetter("l2")
     sets_own_rate: bool = False  # so it takes a run's warm-up, but not its decay
 
     def build(self, model: nn.Module, run: Run) -> optim.Optimizer:
-        decay = run.decay if self.decoupled else run.l2
+        decay = self.decay(run)
         return self.make(model.parameters(), **{"lr": run.lr, "weight_decay": decay, **run.options})
 
 
@@ -130,10 +140,10 @@ METHODS = {
     "sgd": Method("SGD", partial(optim.SGD, momentum=0.9)),
     "nesterov": Method("Nesterov SGD", partial(optim.SGD, momentum=0.9, nesterov=True)),
     "adam": Method("Adam", optim.Adam),
-    "adamw": Method("AdamW", optim.AdamW, decoupled=True),
-    "nadam": Method("NAdam", partial(optim.NAdam, decoupled_weight_decay=True), decoupled=True),
-    "adahessian": Method("AdaHessian", _adahessian, _with_graph, decoupled=True),
-    "mars": Method("MARS", _mars, decoupled=True),
+    "adamw": Method("AdamW", optim.AdamW, decay=_decoupled),
+    "nadam": Method("NAdam", partial(optim.NAdam, decoupled_weight_decay=True), decay=_decoupled),
+    "adahessian": Method("AdaHessian", _adahessian, _with_graph, decay=_per_step),
+    "mars": Method("MARS", _mars, decay=_decoupled),
     "storm": Method("STORM", _storm, _twice, sets_own_rate=True),
     "sgdhess": Method("SGDHess", SGDHess, _exact),
     "sgdhess-quarter": Method("SGDHess, quarter batch", SGDHess, _quarter),
@@ -143,9 +153,9 @@ METHODS = {
     "adaptive-scaled": Method(
         "AdaptiveSGDHess, K and w scaled", _adaptive_scaled, _exact, sets_own_rate=True
     ),
-    "adamhess": Method("AdamHess", AdamHess, _exact, decoupled=True),
-    "adamhess-quarter": Method("AdamHess, quarter batch", AdamHess, _quarter, decoupled=True),
+    "adamhess": Method("AdamHess", AdamHess, _exact, decay=_decoupled),
+    "adamhess-quarter": Method("AdamHess, quarter batch", AdamHess, _quarter, decay=_decoupled),
     "adamhess-lookahead": Method(
-        "AdamHess, look-ahead", partial(AdamHess, lookahead=True), decoupled=True
+        "AdamHess, look-ahead", partial(AdamHess, lookahead=True), decay=_decoupled
     ),
 }

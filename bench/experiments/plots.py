@@ -3,10 +3,13 @@
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .summary import Row, by_horizon, curves, finished, grouped, settings
+
+COLORS = colormaps["tab20"].colors[::2] + colormaps["tab20"].colors[1::2]  # the dark ones first
 
 
 def _panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -35,7 +38,7 @@ def comparison_plot(rows: list[Row], name: str) -> Figure:
     figure, (steps, time, rates) = _panels(3)
     time.sharey(steps)
     tuned = [row for row in rows if "trials" in row]
-    colors = {label: f"C{i}" for i, label in enumerate(dict.fromkeys(r["label"] for r in tuned))}
+    colors = dict(zip(dict.fromkeys(row["label"] for row in tuned), COLORS, strict=False))
     for row in tuned:
         style = dict(color=colors[row["label"]], label=row["label"])
         if "cost" in row:
@@ -79,9 +82,10 @@ def theory_plot(rows: list[Row]) -> Figure:
 
 def smoothness_plot(rows: list[Row]) -> Figure:
     (row,) = rows
-    figure, (panel,) = _panels(1)
-    for name, size in [("one", 1), ("batch", settings(row)["batch"])]:
-        ratios = curves(row["equal_steps"], f"max_ratio_{name}")
-        _band(panel, np.arange(ratios.shape[1]) + 1, ratios, label=f"batch {size}")
-    panel.set(title="Largest ‖Δ∇f‖ / ‖Δx‖", xlabel="epoch", yscale="log")
+    figure, panels = _panels(2)
+    for panel, mode in zip(panels, ("train", "eval"), strict=True):
+        for name, size in [("one", 1), ("batch", settings(row)["batch"])]:
+            ratios = curves(row["equal_steps"], f"max_ratio_{mode}_{name}")
+            _band(panel, np.arange(ratios.shape[1]) + 1, ratios, label=f"batch {size}")
+        panel.set(title=f"Largest ‖Δ∇f‖ / ‖Δx‖, {mode} mode", xlabel="epoch", yscale="log")
     return _with_legend(figure)

@@ -44,9 +44,12 @@ def _cifar_rows(sgd_lr: float, adam_lr: float, deeper: int) -> list[Entry]:
     """ResNet-32 takes the first `deeper` optimizers, at the rates tuned on ResNet-20."""
     rows = _image_rows("ResNet-20", sgd_lr, adam_lr)
     changes = {"model": {"name": "resnet32"}}
-    return rows + [
-        Entry("ResNet-32", row.optimizer, lr_from=row, changes=changes) for row in rows[:deeper]
+    # SGDHess differs from SGD only by the Hessian term, so they also meet at one rate.
+    same_rate = [
+        Entry("ResNet-20 at SGDHess's rate", n, lr_from=rows[2]) for n in ("sgd", "sgdhess")
     ]
+    on_32 = [Entry("ResNet-32", r.optimizer, lr_from=r, changes=changes) for r in rows[:deeper]]
+    return rows + same_rate + on_32
 
 
 def _text_rows(adam_lr: float, others: dict[str, float]) -> list[Entry]:

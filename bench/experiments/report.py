@@ -72,6 +72,8 @@ def page(studies: dict[str, dict[str, Any]]) -> str:
     for name, study in studies.items():
         section, results = SECTIONS[study["experiment"]], study["rows"][0]["equal_steps"]
         facts = f"{study['hardware']}, torch {study['torch']}. Seeds: {len(results)}."
+        if "changes" in study:
+            facts += f" Changed from the preset: `{study['changes']}`."
         if study["step_seconds"]:
             run, label = results[0]["run"], study["rows"][0]["label"]
             facts += f" {run['steps']} steps at batch {run['batch']}."

@@ -106,10 +106,13 @@ def theory_tables(rows: list[Row]) -> list[str]:
 
 def smoothness_tables(rows: list[Row]) -> list[str]:
     (row,) = rows
-    one, large = (curves(row["equal_steps"], f"max_ratio_{name}") for name in ("one", "batch"))
-    head = ["Epoch", "Batch 1", f"Batch {settings(row)['batch']}", "Quotient"]
-    body = [
-        [str(epoch), spread(a, 0), spread(b, 0), spread(a / b, 1)]
-        for epoch, (a, b) in enumerate(zip(one.T, large.T, strict=True), 1)
-    ]
-    return [_table("The largest change in gradient per unit of step", head, body)]
+    lengths = curves(row["equal_steps"], "step_length").mean(0)
+    columns = {"Epoch": [str(i + 1) for i in range(len(lengths))]}
+    columns["Mean step"] = [f"{length:.2g}" for length in lengths]
+    for mode in ("train", "eval"):
+        one, large = (curves(row["equal_steps"], f"max_ratio_{mode}_{n}") for n in ("one", "batch"))
+        for name, values in {"1": one, settings(row)["batch"]: large}.items():
+            columns[f"Batch {name}, {mode}"] = [spread(seeds, 1) for seeds in values.T]
+        columns[f"Quotient, {mode}"] = [spread(seeds, 1) for seeds in (one / large).T]
+    title = "The largest change in gradient per unit of step, in each of BatchNorm's modes"
+    return [_table(title, list(columns), zip(*columns.values(), strict=True))]

@@ -147,6 +147,13 @@ def test_bad_parallel_text_is_refused(change, cause, tmp_path):
         read_parallel(tmp_path)
 
 
+def test_subword_marks_are_removed(tmp_path):
+    expected, _ = read_parallel(sample_data.parallel_text(tmp_path, variant=""))
+    for path in tmp_path.iterdir():
+        rewrite(path, lambda data: data.replace(b"tw", b"tw@@ "))
+    assert read_parallel(tmp_path) == (expected, True)
+
+
 def test_the_splits_of_a_text_do_not_overlap(tmp_path):
     (path := tmp_path / "text").write_text("a" * 180 + "b" * 10 + "c" * 10)
     task = Characters(path, CPU, 4)

@@ -175,18 +175,24 @@ def test_extra_passes_leave_batch_norms_statistics_alone(task, optimizer, tmp_pa
     assert training.model[0][1].num_batches_tracked == 3
 
 
-def test_the_smoothness_ratio_is_that_of_two_plain_gradients(tmp_path):
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_the_smoothness_ratio_is_that_of_two_plain_gradients(mode, tmp_path):
     task, run = images(tmp_path, Smoothness)
     training = Training(task, run)
     before = copy.deepcopy(training.model)
     training.advance()
-    models, batch = (before, training.model), next(task.batches(run, 1))
+    assert training.model.training
+    before.load_state_dict(dict(training.model.named_buffers()), strict=False)
+    models = [model.train(mode == "train") for model in (before, training.model)]
+    batch = next(task.batches(run, 1))
     moved = torch.dist(*(parameters_to_vector(model.parameters()) for model in models))
     for name, rows in {"one": 1, "batch": run.batch}.items():
         part = tuple(tensor[:rows] for tensor in batch)
         grads = (torch.autograd.grad(task.loss(m, part), list(m.parameters())) for m in models)
         expected = torch.dist(*map(parameters_to_vector, grads)) / moved
-        assert training.tallies[0][f"max_ratio_{name}"] == pytest.approx(expected.item(), rel=1e-4)
+        assert training.tallies[0][f"max_ratio_{mode}_{name}"] == pytest.approx(
+            expected.item(), rel=1e-4
+        )
 
 
 def test_the_papers_schedules():

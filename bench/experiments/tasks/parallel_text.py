@@ -49,4 +49,12 @@ def _pairs(folder: Path, split: str, variant: str) -> Pairs:
 def read_parallel(folder: Path) -> tuple[dict[str, Pairs], bool]:
     """Each split's (German, English) pairs, and whether they are already tokenized."""
     variant = next((v for v in VARIANTS if _find(folder, "train", f"{v}.de")), "")
-    return {split: _pairs(folder, split, variant) for split in STEMS}, bool(variant)
+    splits = {split: _pairs(folder, split, variant) for split in STEMS}
+    # fairseq's files are cut into subwords, which would count as words in BLEU.
+    joined = {
+        split: [
+            (german.replace("@@ ", ""), english.replace("@@ ", "")) for german, english in pairs
+        ]
+        for split, pairs in splits.items()
+    }
+    return joined, bool(variant) or joined != splits

@@ -41,10 +41,14 @@ class Smoothness(Cifar):
             moved = _distance(list(before.values()), list(after.values()))
             # The next batch: the one whose Hessian would be multiplied by this step.
             large = tuple(part.to(self.device) for part in next(self.batches(run, step + 1)))
-            scores = {}
-            for name, batch in {"one": tuple(part[:1] for part in large), "batch": large}.items():
-                change = _distance(*(self._gradient(model, x, batch) for x in (before, after)))
-                scores[f"max_ratio_{name}"] = change / moved if moved else 0.0
+            batches = {"one": tuple(part[:1] for part in large), "batch": large}
+            scores = {"step_length": moved}
+            # In training mode, BatchNorm makes one image's loss another function than the batch's.
+            for mode in ("eval", "train"):
+                model.train(mode == "train")
+                for name, batch in batches.items():
+                    change = _distance(*(self._gradient(model, x, batch) for x in (before, after)))
+                    scores[f"max_ratio_{mode}_{name}"] = change / moved if moved else 0.0
             return scores
 
         return ratios

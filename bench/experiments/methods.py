@@ -132,8 +132,19 @@ class Method:
     sets_own_rate: bool = False  # so it takes a run's warm-up, but not its decay
 
     def build(self, model: nn.Module, run: Run) -> optim.Optimizer:
-        decay = self.decay(run)
-        return self.make(model.parameters(), **{"lr": run.lr, "weight_decay": decay, **run.options})
+        options = {"lr": run.lr, "weight_decay": self.decay(run), **run.options}
+        # STORM takes its gradients inside step(), out of a clip's reach, so it refuses the option.
+        limit = options.pop("clip_grad_norm", None) if self.step is not _twice else None
+        optimizer = self.make(model.parameters(), **options)
+
+        def clip(*_: object) -> None:
+            nn.utils.clip_grad_norm_(model.parameters(), limit)
+
+        if limit is not None:
+            if not limit > 0:
+                raise ValueError("clip_grad_norm must be above 0")
+            optimizer.register_step_pre_hook(clip)
+        return optimizer
 
 
 METHODS = {

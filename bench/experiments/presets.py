@@ -57,17 +57,31 @@ def _text_rows(adam_lr: float, others: dict[str, float]) -> list[Entry]:
     starts = dict.fromkeys(["adamw", "nadam", *ours, "mars"], adam_lr)
     tuned = {row.optimizer: row for row in _compared("Tuned", starts | others)}
     defaults = [Entry("Every option at its default", name, 1e-3) for name in ("adamw", "adamhess")]
-    strengths = [
-        Entry(
-            "A stronger correction, at the rate tuned for 0.1",
-            optimizer,
-            lr_from=tuned[optimizer],
-            changes={"options": {"correction": strength}},
-            note=f"γ = {strength}",
-        )
-        for optimizer, strength in [(ours[0], 0.3), (ours[2], 0.3), (ours[2], 1.0)]
+
+    def at_adamws_rate(
+        table: str, rows: list[tuple[str, float | None]], **options: float
+    ) -> list[Entry]:
+        return [
+            Entry(
+                table,
+                optimizer,
+                lr_from=tuned["adamw"],
+                changes={"options": options | ({"correction": gamma} if gamma else {})},
+                note=f"γ = {gamma}" if gamma else "",
+            )
+            for optimizer, gamma in [("adamw", None), ("nadam", None), ("adamhess", None), *rows]
+        ]
+
+    return [
+        *tuned.values(),
+        *defaults,
+        *at_adamws_rate("At AdamW's rate", [(ours[2], 0.3), (ours[2], 1.0)]),
+        *at_adamws_rate(
+            "At AdamW's rate, with the gradient clipped to norm 1",
+            [(ours[0], 0.3), (ours[1], None)],
+            clip_grad_norm=1.0,
+        ),
     ]
-    return [*tuned.values(), *defaults, *strengths]
 
 
 def _translation_rows(adam_lr: float, others: dict[str, float]) -> list[Entry]:

@@ -134,6 +134,16 @@ def test_the_quarter_batch_is_exact_when_the_quarters_are_alike(tmp_path):
     assert (ends["sgd"] - ends["sgdhess"]).abs().max() > 1e-3
 
 
+def test_the_clip_comes_before_the_step(tmp_path):
+    task, run = text(tmp_path)
+    training = Training(task, replace(run, lr=1, warmup=0, l2=0, options={"clip_grad_norm": 0.01}))
+    before = weights(training)
+    training.advance()
+    assert torch.dist(weights(training), before) == pytest.approx(0.01, rel=1e-3)
+    with pytest.raises(InputError, match="clip_grad_norm"):
+        Training(task, replace(training.run, optimizer="storm"))
+
+
 def test_storm_follows_its_formula():
     k, c, w, decay = 0.3, 4.0, 0.5, 0.1
     x = torch.tensor([1.0, -2.0], dtype=torch.float64)

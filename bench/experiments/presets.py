@@ -84,12 +84,13 @@ def _text_rows(adam_lr: float, others: dict[str, float]) -> list[Entry]:
     ]
 
 
-def _translation_rows(adam_lr: float, others: dict[str, float]) -> list[Entry]:
-    claimed = {"sgdhess": 0.1, "adaptive": 1.0}
+def _translation_rows(
+    adam_lr: float, claimed: dict[str, float], others: dict[str, float]
+) -> list[Entry]:
     warmed = _compared("With warm-up", {"adamw": adam_lr, "sgd": 0.1, **claimed, **others})
     return warmed + [
         Entry("Without warm-up", optimizer, lr, tuned=True, changes={"warmup": 0.0})
-        for optimizer, lr in (claimed | {"adaptive-scaled": 3.0}).items()
+        for optimizer, lr in claimed.items()
     ]
 
 
@@ -115,6 +116,7 @@ def _theory_rows(horizons: list[int], noises: list[float]) -> list[Entry]:
 
 # The baselines that only the full presets of the two text tasks can afford.
 _MORE = {"nesterov": 0.1, "adam": 5e-4, "adahessian": 0.01, "storm": 0.3}
+_CLAIMED = {"sgdhess": 0.1, "adaptive": 1.0}  # the pair in the paper's claim about warm-up
 _CIFAR = Run(batch=256, schedule="steps", l2=5e-4, decay=0.05, model={"name": "resnet20"})
 _IMAGENET = Run(batch=256, schedule="plateau", l2=1e-4, decay=0.05, model={"name": "resnet18"})
 _TEXT = Run(schedule="cosine", warmup=0.05, decay=0.01)
@@ -148,7 +150,7 @@ PRESETS = {
         "full": Preset(
             "translation.Translation",
             replace(_TRANSLATION, batch=256, model=dict(layers=6, width=512, heads=4, dropout=0.3)),
-            _translation_rows(3e-4, _MORE | {"mars": 5e-4, "adaptive-scaled": 3.0}),
+            _translation_rows(3e-4, _CLAIMED | {"adaptive-scaled": 3.0}, _MORE | {"mars": 5e-4}),
             dict(vocabulary=10_000),
             epochs=60,
         ),
@@ -159,7 +161,7 @@ PRESETS = {
                 **dict(steps=600, batch=32, evaluate_every=200),
                 model=dict(layers=1, width=64, heads=4, dropout=0.0),
             ),
-            _translation_rows(3e-3, {}),
+            _translation_rows(3e-3, _CLAIMED, {}),
             dict(vocabulary=2000, longest=28),
         ),
     },

@@ -44,7 +44,7 @@ def _comparison(title: str, rows: list[Row], scores: list[str]) -> str:
     for name in scores:
         columns[f"Test {SCORES[name][0]}"] = [_score(row["equal_steps"], name) for row in rows]
         if name == main and settings(first)["optimizer"] in BASELINES:
-            columns[f"Less {first['label']}'s"] = [
+            columns[f"Minus {first['label']}'s"] = [
                 _score(row["equal_steps"], main, less=first["equal_steps"]) for row in rows
             ]
     if "cost" in first:

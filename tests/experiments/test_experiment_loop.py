@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import sample_data
@@ -254,3 +255,15 @@ def test_the_synthetic_problem_has_the_constants_it_claims():
     assert grads.norm(dim=1).max() <= known["G"]
     curvatures = torch.linalg.eigvalsh(hessians.mean(0))
     assert -known["L"] <= curvatures.min() < 0
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    """The sample is this run after four steps."""
+    task, run = waves(tmp_path)
+    run = replace(run, optimizer="sgdhess-full")
+    saved = torch.load(Path(__file__).with_name("run_format_1.pt"), weights_only=True)
+    resumed, whole = Training(task, run, saved), Training(task, run)
+    assert resumed.step == 4
+    assert resumed.finish(tmp_path / "resumed.pt")
+    assert whole.finish(tmp_path / "whole.pt")
+    torch.testing.assert_close(weights(resumed), weights(whole))

@@ -113,13 +113,11 @@ def _run(args: argparse.Namespace) -> None:
     preset = PRESETS[args.experiment][args.preset]
     if args.warmup and preset.run.schedule == "plateau":
         raise InputError(f"The schedule of {args.experiment} has no warm-up. Leave --warmup out.")
-    if args.experiment == "theory":
-        if args.lr or args.warmup:
-            raise InputError("The theorems set the rates. Leave --lr and --warmup out.")
-        lr = 0.0
-    elif not (
-        lr := args.lr or next((e.lr for e in preset.entries if e.optimizer == args.optimizer), 0)
-    ):
+    dictated = args.experiment == "theory"
+    if dictated and (args.lr or args.warmup):
+        raise InputError("The theorems set the rates. Leave --lr and --warmup out.")
+    lr = args.lr or next((e.lr for e in preset.entries if e.optimizer == args.optimizer), 0.0)
+    if not (lr or dictated):
         raise InputError(f"This preset has no rate for {args.optimizer}. Give --lr.")
     task = _task(args, preset)
     run = replace(_base_run(args, preset, task), optimizer=args.optimizer, lr=lr, seed=args.seed)

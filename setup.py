@@ -231,7 +231,8 @@ class BuildNative(build_ext):
 
 if __name__ == "__main__":
     # kernels/ ships as sgdhess_fused.kernels: at the top level it would shadow Hugging Face's.
-    packages = {*find_namespace_packages(include=["sgdhess_fused*"]), "sgdhess_fused.kernels"}
+    kernels = [f"sgdhess_fused.{name}" for name in find_namespace_packages(include=["kernels*"])]
+    packages = {*find_namespace_packages(include=["sgdhess_fused*"]), *kernels}
     setup(
         packages=sorted(name for name in packages if "__pycache__" not in name),
         package_dir={"sgdhess_fused.kernels": "kernels"},

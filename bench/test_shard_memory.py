@@ -12,7 +12,7 @@ from memory import peak_bytes
 from torch import nn
 
 from sgdhess_fused import AdamHess, checkpoint, shard
-from sgdhess_fused.sharding import local
+from sgdhess_fused.distributed.dtensor import local
 
 SIZE = dict(layers=12, width=256, context=32)
 MEBIBYTE = 2**20

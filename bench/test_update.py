@@ -12,7 +12,8 @@ from memory import peak_bytes
 from shapes import MODELS
 from torch import Tensor
 
-from sgdhess_fused import AdamHess, backends
+from sgdhess_fused import AdamHess
+from sgdhess_fused.update import backends
 
 SECONDS, LEAST_ROUNDS, MOST_ROUNDS = 0.6, 5, 300
 
@@ -70,7 +71,7 @@ def workload(request):
 def build(case: str, contender: str, workload: Workload) -> Update:
     params, hvps = workload.params, workload.hvps
     if contender in backends.NAMES:
-        if problem := backends.module(contender).problem(params[0].device):
+        if problem := backends.module(contender).why_unavailable(params[0].device):
             pytest.skip(problem)
         return contenders.ours(CASES[case], contender, params, hvps)
     if contender.endswith("foreach"):

@@ -1,3 +1,3 @@
-from .selfcheck import main
+from sgdhess_fused.selfcheck import main
 
 raise SystemExit(main())

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import AdamHess, AdaptiveSGDHess, HessianOptimizer, NormalizedSGDHess, SGDHess, backends
-from .backends import extension, native
+from sgdhess_fused import AdamHess, AdaptiveSGDHess, HessianOptimizer, NormalizedSGDHess, SGDHess
+from sgdhess_fused.update import backends
+from sgdhess_fused.update.backends import extension, native
 
 RULES: list[Callable[..., HessianOptimizer]] = [
     partial(SGDHess, lr=0.1, nesterov=True, weight_decay=0.1),
@@ -72,7 +73,7 @@ def describe(backend: str, device: torch.device) -> str:
 
 def verdict(backend: str, device: torch.device) -> tuple[str, bool]:
     """A line for the user, and whether it reports a fault."""
-    if problem := backends.module(backend).problem(device):
+    if problem := backends.module(backend).why_unavailable(device):
         return f"missing: {problem}", False
     if (backend, device.type) == ("reference", "cpu"):
         return "ok, the standard for the others", False

@@ -17,7 +17,7 @@ Example:
 
 import math
 
-from .optim.options import number
+from sgdhess_fused.optim.options import number
 
 
 def _check(positive: dict[str, float], others: dict[str, float]) -> None:

@@ -84,8 +84,8 @@ def test_sdist_to_wheel_without_nvcc(checkout, python, tmp_path):
     install(python, next(checkout.glob("dist/*.whl")))
 
     packages = next(tmp_path.glob("env/lib/*/site-packages"))
-    shipped = {path.name for path in (packages / "sgdhess_fused" / "kernels").glob("*.py")}
-    assert shipped == {path.name for path in (ROOT / "kernels").glob("*.py")}
+    shipped = {path.name for path in (packages / "sgdhess_fused" / "kernels").rglob("*.py")}
+    assert shipped == {path.name for path in (ROOT / "kernels").rglob("*.py")}
     with zipfile.ZipFile(next(checkout.glob("dist/*.whl"))) as wheel:
         assert all(name.startswith("sgdhess_fused") for name in wheel.namelist())
     assert run(python, "-c", ONE_STEP, cwd=tmp_path).stdout.startswith(f"native 2.25 {packages}")

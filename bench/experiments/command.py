@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from .files import write_json
-from .loop import train
-from .methods import METHODS
-from .presets import PRESETS, Preset
-from .run import InputError, Run, digest
-from .study import Study
-from .tasks.task import Task, steps_per_epoch
+from experiments.files import write_json
+from experiments.loop import train
+from experiments.methods import METHODS
+from experiments.presets import PRESETS, Preset
+from experiments.run import InputError, Run, digest
+from experiments.study import Study
+from experiments.tasks.task import Task, steps_per_epoch
 
 NARROWING = ["model", "batch", "steps", "epochs", "optimizers", "seeds", "trials"]
 MODELS = {
@@ -159,7 +159,7 @@ def _study(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from .report import write_report  # matplotlib is slow to import
+    from experiments.report import write_report  # matplotlib is slow to import
 
     print(f"Report: {write_report(args.results, args.to or args.results)}")
 

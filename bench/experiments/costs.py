@@ -6,9 +6,9 @@ from itertools import islice
 
 from tqdm import trange
 
-from .loop import Training
-from .run import Run
-from .tasks.task import Task
+from experiments.loop import Training
+from experiments.run import Run
+from experiments.tasks.task import Task
 
 STEPS_A_ROUND = 2
 

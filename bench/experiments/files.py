@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .run import InputError
+from experiments.run import InputError
 
 
 def read_text(path: Path) -> str:

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from tqdm import tqdm
 
-from .files import read_json, write_json, write_whole
-from .methods import METHODS
-from .run import InputError, Run
-from .schedules import schedule_for
-from .tasks.task import Scores, Task, random_state
+from experiments.files import read_json, write_json, write_whole
+from experiments.methods import METHODS
+from experiments.run import InputError, Run
+from experiments.schedules import schedule_for
+from experiments.tasks.task import Scores, Task, random_state
 
 FORMAT = 1
 SAVE_EVERY_SECONDS = 30.0

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from experiments.run import Run
+from experiments.storm import Storm
+from experiments.tasks.task import Batch, Task, random_state
 from sgdhess_fused import (
     AdamHess,
     AdaptiveSGDHess,
@@ -18,10 +21,6 @@ from sgdhess_fused import (
     SGDHess,
     twice_differentiable,
 )
-
-from .run import Run
-from .storm import Storm
-from .tasks.task import Batch, Task, random_state
 
 Step = Callable[[Task, nn.Module, Any, Batch], Tensor]
 

@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .summary import Row, by_horizon, curves, finished, grouped, settings
+from experiments.summary import Row, by_horizon, curves, finished, grouped, settings
 
 COLORS = colormaps["tab20"].colors[::2] + colormaps["tab20"].colors[1::2]  # the dark ones first
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .run import Run
-from .study import Entry, Protocol
-from .tasks.task import Task
+from experiments.run import Run
+from experiments.study import Entry, Protocol
+from experiments.tasks.task import Task
 
 
 @dataclass(frozen=True)

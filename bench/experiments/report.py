@@ -8,11 +8,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from . import plots, tables
-from .files import read_json
-from .loop import FORMAT
-from .run import InputError
-from .summary import Row, finished
+from experiments import plots, tables
+from experiments.files import read_json
+from experiments.loop import FORMAT
+from experiments.run import InputError
+from experiments.summary import Row, finished
 
 HEAD = """# Training results
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from .methods import METHODS
-from .run import Run
+from experiments.methods import METHODS
+from experiments.run import Run
 
 DECAYS: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from .costs import step_seconds
-from .files import read_json, write_json
-from .loop import FORMAT, Result, train
-from .methods import METHODS
-from .run import Run, digest
-from .tasks.task import Task
+from experiments.costs import step_seconds
+from experiments.files import read_json, write_json
+from experiments.loop import FORMAT, Result, train
+from experiments.methods import METHODS
+from experiments.run import Run, digest
+from experiments.tasks.task import Task
 
 
 @dataclass(frozen=True)

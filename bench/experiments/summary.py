@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .loop import Result
+from experiments.loop import Result
 
 Row = dict[str, Any]
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .loop import Result
-from .summary import Row, by_horizon, curves, finished, fitted_rates, grouped, settings
+from experiments.loop import Result
+from experiments.summary import Row, by_horizon, curves, finished, fitted_rates, grouped, settings
 
 SCORES = {"accuracy": ("accuracy, %", 1), "bleu": ("BLEU", 1), "loss": ("loss", 3)}
 BASELINES = {"sgd", "adamw"}

@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from sgdhess_fused.hessian.repairs import repair_forward_node
-from sgdhess_fused.hessian.walk import nodes_behind
+from sgdhess_fused.hessian.derivatives.graph import nodes_behind
+from sgdhess_fused.hessian.derivatives.repairs import repair_forward_node
 from sgdhess_fused.torch_private import autograd as private
 
 # Where each takes `dropout_p`. A mode is off while it handles a call, so it never sees the

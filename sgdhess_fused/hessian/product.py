@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ..sharding import Ranks, local
-from ..tensor_parallel import refuse_unrepaired
-from ..torch_private import autograd as private
-from .graph import autocast_disabled, check_gradient_graph
-from .walk import nodes_behind
+from sgdhess_fused.distributed.dtensor import Ranks, local
+from sgdhess_fused.hessian.derivatives.dtensor import refuse_unrepaired
+from sgdhess_fused.hessian.derivatives.graph import nodes_behind
+from sgdhess_fused.hessian.gradients import autocast_disabled, check_gradient_graph
+from sgdhess_fused.torch_private import autograd as private
 
 Tensors = Sequence[Tensor | None]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from .micro_batches import (
+from sgdhess_fused.integrations.micro_batches import (
     NO_DEEPSPEED,
     check_every,
     corrected,

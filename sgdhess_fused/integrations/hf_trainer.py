@@ -9,11 +9,21 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from ..hessian.context import twice_differentiable
-from ..optim.adam import AdamHess
-from .accelerate import refuse_compiling, refuse_flattening, report_skipped_steps
-from .hf_checkpointing import enable_checkpointing
-from .micro_batches import check_every, corrected, hessian_weight, looks_ahead, unwrapped
+from sgdhess_fused.hessian.context import twice_differentiable
+from sgdhess_fused.integrations.accelerate import (
+    refuse_compiling,
+    refuse_flattening,
+    report_skipped_steps,
+)
+from sgdhess_fused.integrations.hf_checkpointing import enable_checkpointing
+from sgdhess_fused.integrations.micro_batches import (
+    check_every,
+    corrected,
+    hessian_weight,
+    looks_ahead,
+    unwrapped,
+)
+from sgdhess_fused.optim.adam import AdamHess
 
 if TYPE_CHECKING:
     _Trainer = Trainer

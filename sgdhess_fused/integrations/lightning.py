@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .micro_batches import NO_DEEPSPEED, corrected, hessian_weight, unwrapped
+from sgdhess_fused.integrations.micro_batches import (
+    NO_DEEPSPEED,
+    corrected,
+    hessian_weight,
+    unwrapped,
+)
 
 if TYPE_CHECKING:
     from lightning import LightningModule

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..optim.base import HessianOptimizer
+from sgdhess_fused.optim.base import HessianOptimizer
 
 NO_DEEPSPEED = (
     "{} hands the optimizer flat copies of the parameters, which the Hessian term and the norms "

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..plan import Group, Rule
-from .base import HessianOptimizer
-from .options import number, shared_terms
+from sgdhess_fused.optim.base import HessianOptimizer
+from sgdhess_fused.optim.options import number, shared_terms
+from sgdhess_fused.update.plan import Group, Rule
 
 
 class AdaptiveSGDHess(HessianOptimizer):

@@ -9,16 +9,20 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from .. import backends
-from ..hessian.audit import DropInAudit
-from ..hessian.correction import corrected_loss
-from ..plan import Group, Rule, Signal, Step
-from ..torch_private.optim import UnscalesItself, profiled, uncompiled
-from . import capture, checks, loading, options, parallel, ways
-from .corrections import Corrections, Term
-from .displacement import displacements
-from .engine import Engine
-from .state import SCHEMAS, making_state
+from sgdhess_fused.distributed import wrappers as parallel
+from sgdhess_fused.hessian.corrected_loss import corrected_loss
+from sgdhess_fused.hessian.hidden_nodes import DropInAudit
+from sgdhess_fused.optim import checkpoints as loading
+from sgdhess_fused.optim import hvp_source as ways
+from sgdhess_fused.optim import options
+from sgdhess_fused.optim.corrector import Corrections, Term
+from sgdhess_fused.torch_private.optim import UnscalesItself, profiled, uncompiled
+from sgdhess_fused.update import backends, checks
+from sgdhess_fused.update import cuda_graphs as capture
+from sgdhess_fused.update.displacement import displacements
+from sgdhess_fused.update.fused_update import Engine
+from sgdhess_fused.update.plan import Group, Rule, Signal, Step
+from sgdhess_fused.update.state import SCHEMAS, making_state
 
 
 class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import backends
+from sgdhess_fused.update import backends
 
 WHOLE_OPTIMIZER = ("max_norm", "backend", "skip_nonfinite", "kahan", "lookahead")
 # LinearLR's running product can end a rounding error below zero.

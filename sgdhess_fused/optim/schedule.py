@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .options import number
+from sgdhess_fused.optim.options import number
 
 
 class CubeRootSchedule(LRScheduler):

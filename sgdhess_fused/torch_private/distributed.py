@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .autograd import saved
+from sgdhess_fused.torch_private.autograd import saved
 
 SYNC_BATCH_NORM_NODE = "SyncBatchNormBackward"
 FSDP2_NODE = "RegisterPostBackwardFunctionBackward"

@@ -23,7 +23,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from sgdhess_fused import backends
+from sgdhess_fused.update import backends
 
 SHAPES = [(7, 3), (1, 5), (5, 4), (6,), (), (3, 2)]
 cpu_backends = pytest.mark.parametrize(

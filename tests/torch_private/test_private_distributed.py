@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel.ddp import _localize_dtensor
 from torch.nn.modules._functions import SyncBatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from sgdhess_fused.hessian.walk import nodes_behind
+from sgdhess_fused.hessian.derivatives.graph import nodes_behind
 from sgdhess_fused.torch_private import distributed as private
 from sgdhess_fused.torch_private.autograd import kind
 

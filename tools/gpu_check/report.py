@@ -13,7 +13,7 @@ from machine import Machine
 from running import Result
 from stages import DTYPES, MODELS
 
-from sgdhess_fused.backends import FUSED
+from sgdhess_fused.update.backends import FUSED
 
 
 def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:

@@ -68,7 +68,7 @@ def _tests(
     command = [*PYTEST, "-k", keyword, "--continue-on-collection-errors"]
     if machine.gpu is None:
         # Only the native backend's tests have a CPU form.
-        command += ["tests/gpu", "-m", "not gpu"]
+        command += ["tests/update/gpu", "-m", "not gpu"]
         obstacle = None if after else _without_gpu(machine)
         return Stage(name, share, command, WIDE, ("pytest",), after, obstacle)
     workers = min(MOST_WORKERS, len(os.sched_getaffinity(0)) // 2, int(machine.gpu_gib // 4))
@@ -81,7 +81,7 @@ def _sanitizer(tool: str, share: float, machine: Machine) -> Stage:
     program = cuda_tool("compute-sanitizer") or shutil.which("compute-sanitizer")
     # torch and the runtime both probe the driver with calls that are allowed to fail.
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-    tests = ["tests/gpu/test_gpu_kernels.py::test_every_kernel", "-m", "gpu"]
+    tests = ["tests/update/gpu/test_gpu_kernels.py::test_every_kernel", "-m", "gpu"]
     if tool == "racecheck":  # it watches shared memory, which the Triton compiler manages itself
         tests += ["-k", "native"]
     return Stage(

@@ -8,9 +8,9 @@ import torch
 from gpt import GPT
 from torch import Tensor, nn
 
-from ..files import read_text
-from ..run import InputError, Run, digest
-from .task import Batch, Scores, Task, generator
+from experiments.files import read_text
+from experiments.run import InputError, Run, digest
+from experiments.tasks.task import Batch, Scores, Task, generator
 
 
 class Characters(Task):

@@ -8,10 +8,10 @@ from resnet import resnet
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..run import Run, digest
-from .cifar_files import read_cifar
-from .classification import Classification, hold_out
-from .task import Batch, generator, shuffled_rows
+from experiments.run import Run, digest
+from experiments.tasks.cifar_files import read_cifar
+from experiments.tasks.classification import Classification, hold_out
+from experiments.tasks.task import Batch, generator, shuffled_rows
 
 
 def augmented(images: Tensor, source: torch.Generator) -> Tensor:

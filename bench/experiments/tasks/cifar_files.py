@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
-from ..run import InputError
+from experiments.run import InputError
 
 Split = tuple[np.ndarray, np.ndarray]  # N×3×32×32 bytes, and N labels
 BATCHES = {"train": [f"data_batch_{i}" for i in range(1, 6)], "test": ["test_batch"]}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .task import Batch, Scores, Task, generator
+from experiments.tasks.task import Batch, Scores, Task, generator
 
 
 def hold_out(examples: int, most: int) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..run import InputError, Run, digest
-from .classification import Classification, hold_out
-from .task import Batch, generator, shuffled_rows
+from experiments.run import InputError, Run, digest
+from experiments.tasks.classification import Classification, hold_out
+from experiments.tasks.task import Batch, generator, shuffled_rows
 
 
 def _torchvision() -> ModuleType:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..files import read_text
-from ..run import InputError
+from experiments.files import read_text
+from experiments.run import InputError
 
 STEMS = {
     "train": ["train"],

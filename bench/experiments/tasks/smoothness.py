@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.optim import Optimizer
 
-from ..run import Run
-from .cifar import Cifar
-from .task import Batch, Scores
+from experiments.run import Run
+from experiments.tasks.cifar import Cifar
+from experiments.tasks.task import Batch, Scores
 
 Weights = dict[str, Tensor]
 

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from experiments.run import InputError, Run
+from experiments.tasks.task import Batch, Scores, Task, generator
 from sgdhess_fused import AdaptiveSGDHess, CubeRootSchedule, NormalizedSGDHess, SGDHess, theory
-
-from ..run import InputError, Run
-from .task import Batch, Scores, Task, generator
 
 BLOCK = 1000  # steps whose noise is drawn at once
 

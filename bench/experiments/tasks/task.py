@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..run import InputError, Run
+from experiments.run import InputError, Run
 
 Batch = tuple[Tensor, ...]
 Scores = dict[str, float]

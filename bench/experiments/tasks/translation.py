@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..run import InputError, Run, digest
-from .parallel_text import Pairs, read_parallel
-from .task import Batch, Scores, Task, shuffled_rows
-from .transformer import END, PAD, START, UNKNOWN, Translator
+from experiments.run import InputError, Run, digest
+from experiments.tasks.parallel_text import Pairs, read_parallel
+from experiments.tasks.task import Batch, Scores, Task, shuffled_rows
+from experiments.tasks.transformer import END, PAD, START, UNKNOWN, Translator
 
 Encoded = tuple[Tensor, Tensor]
 

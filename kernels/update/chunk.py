@@ -1,0 +1,96 @@
+"""The walk over one chunk of one tensor, tile by tile."""
+
+import triton.language as tl
+
+from sgdhess_fused.kernels.device_function import helper
+from sgdhess_fused.kernels.update.element import adam_element, momentum_element
+from sgdhess_fused.kernels.update.records import ADAM, Tensor
+from sgdhess_fused.kernels.update.scalars import Coefficients
+from sgdhess_fused.kernels.update.tile import Squares, Tile
+
+CHUNK = tl.constexpr(16384)
+
+
+@helper
+def pointers(
+    address: tl.tensor, start: tl.tensor, lanes: tl.tensor, TYPE: tl.constexpr, WHOLE: tl.constexpr
+) -> tl.tensor:
+    first = address.to(tl.pointer_type(TYPE)) + start
+    if WHOLE:
+        first = tl.multiple_of(first, 16)
+    return first + lanes
+
+
+@helper
+def sweep_tile(
+    tensor: Tensor,
+    c: Coefficients,
+    squares: Squares,
+    start: tl.tensor,
+    stop: tl.tensor,
+    SWEEP: tl.constexpr,
+    RULE: tl.constexpr,
+    NESTEROV: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    GRAD: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> Squares:
+    """WHOLE promises a full tile at 16-byte boundaries."""
+    lanes = tl.arange(0, 4 * squares.momentum.shape[0])
+    tile = Tile(
+        pointers(tensor.weight, start, lanes, WEIGHT, WHOLE),
+        pointers(tensor.grad, start, lanes, GRAD, WHOLE),
+        pointers(tensor.hvp, start, lanes, GRAD, WHOLE),
+        pointers(tensor.momentum, start, lanes, c.keep.dtype, WHOLE),
+        pointers(tensor.second, start, lanes, c.keep.dtype, WHOLE),
+        pointers(tensor.compensation, start, lanes, WEIGHT, WHOLE),
+        tl.full((), 1, tl.int1) if WHOLE else lanes < (stop - start).to(tl.int32),
+    )
+    if RULE == ADAM:
+        squares = adam_element(tile, tensor, c, squares, SWEEP)
+    else:
+        squares = momentum_element(tile, tensor, c, squares, SWEEP, RULE, NESTEROV)
+    return squares
+
+
+@helper
+def halves(squares: Squares) -> tuple[Squares, Squares]:
+    HALF: tl.constexpr = squares.momentum.shape[0] // 2
+    momentum = tl.split(tl.permute(tl.reshape(squares.momentum, (2, HALF)), (1, 0)))
+    gradient = tl.split(tl.permute(tl.reshape(squares.gradient, (2, HALF)), (1, 0)))
+    return Squares(momentum[0], gradient[0]), Squares(momentum[1], gradient[1])
+
+
+@helper
+def sweep_chunk(
+    tensor: Tensor,
+    c: Coefficients,
+    chunk: tl.tensor,
+    SWEEP: tl.constexpr,
+    RULE: tl.constexpr,
+    NESTEROV: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    GRAD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> Squares:
+    start = chunk * CHUNK
+    stop = tl.minimum(start + CHUNK, tensor.numel)
+    addresses = tensor.weight | tensor.grad | tensor.hvp | tensor.momentum
+    aligned = (addresses | tensor.second | tensor.compensation) & 15 == 0
+
+    zeros = tl.full((TILE // 4,), 0, tl.float64)
+    squares = Squares(zeros, zeros)
+    while aligned & (start + TILE <= stop):
+        squares = sweep_tile(
+            tensor, c, squares, start, stop, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, True
+        )
+        start += TILE
+
+    # The rest goes element by element. That takes more registers, and so half a tile at a time.
+    # Each element still joins the same partial sum, so alignment never changes a sum's order.
+    this, other = halves(squares)
+    while start < stop:
+        this = sweep_tile(tensor, c, this, start, stop, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, False)
+        this, other = other, this
+        start += TILE // 2
+    return Squares(this.momentum + other.momentum, this.gradient + other.gradient)

@@ -1,0 +1,101 @@
+"""The multi-tensor kernel. Each program sweeps one chunk; whichever finishes last adds up the
+chunks' sums in chunk order and settles the ledger, so no program ever waits for another.
+"""
+
+import triton
+import triton.language as tl
+
+from sgdhess_fused.kernels.device_function import helper
+from sgdhess_fused.kernels.update.chunk import sweep_chunk
+from sgdhess_fused.kernels.update.finalize import settle
+from sgdhess_fused.kernels.update.records import (
+    ADAPTIVE,
+    APPLY,
+    FIRST_CHUNK_COLUMN,
+    SINGLE,
+    UPDATE,
+    load_group,
+    load_row,
+    load_signals,
+    load_step,
+    load_tensor,
+    load_totals,
+)
+from sgdhess_fused.kernels.update.scalars import judge, resolve
+
+
+@helper
+def position_of(
+    chunk: tl.tensor, first_chunks: tl.tensor, begin: tl.tensor, end: tl.tensor
+) -> tl.tensor:
+    """The last tensor that starts at or before this chunk: empty ones before it start there too."""
+    low, high = begin, end
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if tl.load(first_chunks + middle) <= chunk:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@helper
+def finishes_last(ticket: tl.tensor) -> tl.tensor:
+    # Every thread reads the ledger, but one draws the ticket for them all.
+    tl.debug_barrier()
+    # Release publishes this program's sums; acquire shows the last program everyone else's.
+    drawn = tl.atomic_add(ticket, 1, sem="acq_rel", scope="gpu")
+    return drawn + 1 == tl.num_programs(0)
+
+
+@triton.jit
+def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations here as types
+    table,
+    ledger,
+    signals_at,
+    chunk_sums,
+    columns_at,
+    height,
+    begin,
+    end,
+    SWEEP: tl.constexpr,
+    RULE: tl.constexpr,
+    NESTEROV: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    GRAD: tl.constexpr,
+    REAL: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Sweep the tensors from `begin` to `end`, of the table's `height`. They share one format."""
+    columns = table + columns_at
+    height, begin, end = height.to(tl.int64), begin.to(tl.int64), end.to(tl.int64)
+    chunk = tl.program_id(0).to(tl.int64)
+    position = position_of(chunk, columns + height * FIRST_CHUNK_COLUMN, begin, end)
+    tensor = load_tensor(columns, height, position)
+    step, signals, totals = load_step(table), load_signals(signals_at), load_totals(ledger)
+    verdict = judge(step, signals, totals, SWEEP)
+
+    # A single sweep needs no sum, but for the adaptive rule's G².
+    SUMS: tl.constexpr = RULE == ADAPTIVE if SWEEP == SINGLE else SWEEP != APPLY and SWEEP != UPDATE
+    momentum = tl.full((), 0, tl.float64)
+    gradient = momentum
+    if verdict.skip == 0:
+        group, row = load_group(table, tensor.group), load_row(ledger, tensor.row)
+        c = resolve(step, signals, totals, verdict, group, row, RULE, REAL)
+        squares = sweep_chunk(
+            tensor, c, chunk - tensor.first_chunk, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, TILE
+        )
+        if SUMS:
+            replicas = tensor.replicas.to(tl.float64)
+            momentum = tl.sum(squares.momentum) / replicas
+            gradient = tl.sum(squares.gradient) / replicas
+    if SUMS:
+        tl.store(chunk_sums + chunk, momentum)
+        tl.store(chunk_sums + tl.num_programs(0) + chunk, gradient)
+
+    if finishes_last(table):
+        tl.store(table, 0)  # the ticket is zero between launches
+        settle(
+            table, ledger, signals_at, chunk_sums, columns, height, begin, end,
+            SWEEP, SUMS, RULE, REAL,
+        )  # fmt: skip

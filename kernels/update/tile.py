@@ -1,0 +1,85 @@
+"""Loads, stores, casts and IEEE arithmetic on one tile of elements.
+
+bfloat16 is held as uint16 and cast by integer operations. The interpreter's own casts are wrong,
+and this way a GPU runs the casts that were tested.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from sgdhess_fused.kernels.device_function import helper
+
+
+class Tile(NamedTuple):
+    """Pointers to the same elements of each buffer."""
+
+    weight: tl.tensor
+    grad: tl.tensor
+    hvp: tl.tensor
+    momentum: tl.tensor
+    second: tl.tensor
+    compensation: tl.tensor
+    inside: tl.tensor  # a scalar if every lane is, which keeps the accesses 128 bits wide
+
+
+class Squares(NamedTuple):
+    """Partial sums of squares, one for every four lanes of a tile."""
+
+    momentum: tl.tensor
+    gradient: tl.tensor
+
+
+@helper
+def load(tile: Tile, pointers: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The stored bits; zeros, and no access, if not wanted or past the end."""
+    return tl.load(pointers, mask=tl.where(wanted, tile.inside, False), other=0)
+
+
+@helper
+def store(tile: Tile, pointers: tl.tensor, bits: tl.tensor, wanted: tl.tensor) -> None:
+    tl.store(pointers, bits, mask=tl.where(wanted, tile.inside, False))
+
+
+@helper
+def widen(bits: tl.tensor) -> tl.tensor:
+    value = bits
+    if bits.dtype.is_uint16():
+        value = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif bits.dtype.is_fp16():
+        value = bits.to(tl.float32)
+    return value
+
+
+@helper
+def narrow(value: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """Round to nearest, ties to even."""
+    if STORED.is_uint16():
+        word = value.to(tl.uint32, bitcast=True)
+        rounded = (word + 0x7FFF + ((word >> 16) & 1)) >> 16
+        bits = tl.where(value != value, 0x7FC0, rounded).to(tl.uint16)
+    else:
+        bits = value.to(STORED)
+    return bits
+
+
+@helper
+def over_root(numerator: tl.tensor, square: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    """numerator / (√square + eps). In fp32, Triton's plain `/` and `sqrt` are approximate."""
+    if square.dtype.is_fp64():
+        quotient = numerator / (tl.sqrt(square) + eps)
+    else:
+        quotient = tl.div_rn(numerator, tl.sqrt_rn(square) + eps)
+    return quotient
+
+
+@helper
+def add_squares(sums: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Add four neighbours' squares to each sum, in fp64, where no fp32 value overflows.
+
+    A sum for each lane would crowd out the loads, and `tl.sum` takes its order from the layout.
+    """
+    even, odd = tl.split(tl.reshape(value.to(tl.float64), (sums.shape[0], 2, 2)))
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    return tl.fma(d, d, tl.fma(c, c, tl.fma(b, b, tl.fma(a, a, sums))))

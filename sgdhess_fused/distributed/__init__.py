@@ -1,0 +1,1 @@
+"""DTensor helpers, what each data-parallel wrapper allows, and `shard`."""

@@ -1,0 +1,200 @@
+"""A corrected loss whose forward pass, gradient and Hessian product are one compiled graph.
+
+torch.compile cannot differentiate twice, so it only captures the forward pass. Unlike a plain
+trace, it makes an input of every tensor that the loss reads, and captures again when a Python value
+that the loss read has changed.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from sgdhess_fused.hessian.compile.loss_graph import (
+    UNCOMPILED,
+    Form,
+    LossGraph,
+    mark_as_loss,
+    plain_function,
+    refuse,
+)
+from sgdhess_fused.hessian.corrected_loss import (
+    NO_PARAMETER_USED,
+    Term,
+    gradient_squared_norm,
+    weighted_product,
+)
+from sgdhess_fused.hessian.product import Tensors, scaled
+from sgdhess_fused.torch_private import compile as private
+from sgdhess_fused.update.scalars import scalar_dtype
+
+
+@dataclass
+class _Call:
+    params: Sequence[Tensor]
+    term: Term
+    served: bool = False
+
+
+class CompiledCorrection:
+    def __init__(self, compiler: private.Compiler) -> None:
+        torch.compiler.allow_in_graph(mark_as_loss)
+        # torch keeps captured graphs for good, so they must not hold the model or the optimizer.
+        self._call: _Call | None = None
+        self._compiler = compiler
+        self._captured = private.captured(_marked_loss, self._adopt)
+
+    def __call__(
+        self,
+        loss_fn: Callable[..., Tensor],
+        model: nn.Module,
+        batch: Sequence[Any],
+        params: Sequence[Tensor],
+        term: Term,
+    ) -> Any:
+        """`corrected_loss(loss_fn(model, *batch), params, term)`, if that loss is a scalar."""
+        self._call = call = _Call(params, term)
+        try:
+            loss = self._captured(loss_fn, model, batch)
+        except private.too_many_graphs_error() as error:
+            raise RuntimeError(
+                "compile_loss reached torch._dynamo.config.recompile_limit. Each new shape, and "
+                "each new value of a Python number that the loss reads, needs a graph of its own; "
+                "TORCH_LOGS=recompiles names the cause. Pad batches to a few shapes, keep changing "
+                f"numbers in tensors, raise the limit, or use {UNCOMPILED}."
+            ) from error
+        except private.capture_error() as error:
+            raise RuntimeError(
+                "compile_loss could not capture the loss as one graph. Rewrite the part named "
+                f"below, move it out of loss_fn, or use {UNCOMPILED}.\n\n{error}"
+            ) from error
+        finally:
+            self._call = None
+        if _is_scalar(loss) and not call.served:
+            refuse("a call while torch.compile is turned off or set aside", "Turn it on")
+        return loss
+
+    def _adopt(self, forward: GraphModule, _examples: object) -> Callable[..., Any]:
+        """The backend. It leaves the work to the first call, whose errors torch does not wrap."""
+        if not any(node.target is mark_as_loss for node in forward.graph.nodes):
+            return plain_function(forward)
+        graphs: list[LossGraph] = []
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            assert self._call is not None
+            if not graphs:
+                graphs.append(LossGraph(forward, inputs, self._compiler))
+            self._call.served = True
+            return _corrected_outputs(graphs[0], inputs, self._call.params, self._call.term)
+
+        return run
+
+
+def _is_scalar(loss: object) -> bool:
+    return isinstance(loss, Tensor) and loss.numel() == 1
+
+
+def _marked_loss(loss_fn: Callable[..., Any], model: nn.Module, batch: Sequence[Any]) -> Any:
+    loss = loss_fn(model, *batch)
+    return mark_as_loss(loss) if _is_scalar(loss) else loss
+
+
+def _corrected_outputs(
+    graph: LossGraph, inputs: Sequence[Tensor], params: Sequence[Tensor], term: Term
+) -> list[Tensor]:
+    leaves = [inputs[i] for i in graph.survey.leaves]
+    if not all(leaf.is_leaf for leaf in leaves):
+        refuse(
+            "a tensor that was computed outside loss_fn and needs a gradient: the Hessian term "
+            "would stop at it",
+            "Compute it inside loss_fn, detach it",
+        )
+    ours = set(map(id, params))
+    moved = [i for i in graph.survey.leaves if id(inputs[i]) in ours]
+    used = [inputs[i] for i in moved]
+    if not used:
+        raise RuntimeError(NO_PARAMETER_USED)
+
+    one = torch.ones((), dtype=scalar_dtype(used[0].device), device=used[0].device)
+    foldable = len(used) == len(leaves) and not term.wants_squared_norm
+    if not term.wants_product:
+        results = graph.run(Form.GRADIENT, inputs, (), ())
+    elif foldable and (ratio := term.common_ratio(used)) is not None:
+        results = graph.run(Form.FOLDED, inputs, moved, _steps(term, used, one * ratio))
+    else:
+        results = graph.run(Form.APART, inputs, moved, _steps(term, used, one))
+
+    outputs, loss = results.outputs, results.outputs[graph.loss_index]
+    grads = dict(zip(graph.survey.leaves, results.grads, strict=True))
+    squared_norm = None
+    if term.wants_squared_norm:
+        squared_norm = gradient_squared_norm([grads[i] for i in moved], used, loss)
+    if results.hvps:
+        for i, hvp, c in zip(moved, results.hvps, term.ratios(used), strict=True):
+            if (extra := weighted_product(hvp, c, one)) is not None:
+                grads[i] = extra.add_(grads[i])  # type: ignore[arg-type]
+
+    record = functools.partial(term.record, squared_norm)
+    for i in graph.survey.attached:
+        if i == graph.loss_index:
+            outputs[i] = _Precomputed.apply(term, record, loss, list(grads.values()), *leaves)
+        else:
+            outputs[i] = _Escaped.apply(outputs[i].detach().requires_grad_())
+    return outputs
+
+
+@torch.no_grad()
+def _steps(term: Term, params: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
+    """factor × d. Zeros stand for none, so that the first step needs no graph of its own."""
+    steps = []
+    for param, d in zip(params, term.directions(params, factor), strict=True):
+        if d is None:
+            steps.append(torch.zeros_like(param))
+        elif d.dtype == param.dtype and d.stride() == param.stride():
+            steps.append(d)
+        else:
+            steps.append(torch.empty_like(param).copy_(d))
+    return steps
+
+
+class _Precomputed(torch.autograd.Function):
+    """A node worth `loss`, whose gradients for the leaves are known already."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, term: Term, record: Callable[[], None], loss: Tensor, grads: Tensors, *_: Tensor
+    ) -> Tensor:
+        ctx.term, ctx.record = term, record
+        ctx.save_for_backward(*grads)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            refuse(
+                "create_graph=True or another optimizer's correct(): its gradient has no graph",
+                "Call a plain backward() on its result",
+            )
+        ctx.term.begin_backward()
+        grads = scaled(ctx.saved_tensors, upstream.reshape(()))
+        ctx.record()
+        return None, None, None, None, *grads
+
+
+class _Escaped(torch.autograd.Function):
+    """A tensor that loss_fn stored somewhere. If only detached, it would lose gradients unseen."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> NoReturn:
+        refuse(
+            "a gradient for a tensor that left loss_fn other than as its result",
+            "Add it to the loss inside loss_fn",
+        )

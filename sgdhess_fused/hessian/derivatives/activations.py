@@ -1,0 +1,66 @@
+"""Activations. If element-wise, ẏ = f′(x)·ẋ and x's gradient changes by f″(x)·ẋ·δ."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused.hessian.derivatives.formula import Derivatives, Tangents, Wanted, widened
+from sgdhess_fused.torch_private.layers import aten, signed
+
+# The tanh form of GELU is x·σ(u), with u = _LINEAR·x + _CUBIC·x³.
+_LINEAR = math.sqrt(8 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def relu(y_grad: Tensor, dot: Tangents, wanted: Wanted, y: Tensor) -> Derivatives:
+    """f″ is zero, which autograd would write out and then add."""
+    return Derivatives(aten.threshold_backward(dot.x, y, 0))
+
+
+def gelu(y_grad: Tensor, dot: Tangents, wanted: Wanted, x: Tensor, approximate: str) -> Derivatives:
+    assert dot.x is not None
+    curvature = (_tanh_gelu_curvature if approximate == "tanh" else _gelu_curvature)(widened(x))
+    x_grad_dot = curvature.mul_(dot.x).mul_(y_grad)
+    return Derivatives(aten.gelu_backward(dot.x, x, approximate=approximate), x_grad_dot)
+
+
+def silu(y_grad: Tensor, dot: Tangents, wanted: Wanted, x: Tensor) -> Derivatives:
+    """f″ = σ′(x)·(2 + x − 2xσ(x))."""
+    assert dot.x is not None
+    wide = widened(x)
+    sigmoid = wide.sigmoid()
+    curvature = _times_slope((wide + 2).addcmul_(wide, sigmoid, value=-2), sigmoid)
+    del sigmoid
+    return Derivatives(aten.silu_backward(dot.x, x), curvature.mul_(dot.x).mul_(y_grad))
+
+
+def log_softmax(y_grad: Tensor, dot: Tangents, wanted: Wanted, y: Tensor, dim: int) -> Derivatives:
+    """The gradient δ − exp(y)·Σδ is a function of y, so y is what its derivative goes to."""
+    assert dot.x is not None
+    dim = signed(dim)
+    weighted = widened(y).exp().mul_(dot.x)
+    y_dot = dot.x - weighted.sum(dim, keepdim=True)
+    return Derivatives(y_dot, weighted.mul_(-y_grad.sum(dim, keepdim=True, dtype=weighted.dtype)))
+
+
+def _gelu_curvature(x: Tensor) -> Tensor:
+    """φ(x)·(2 − x²), with φ the normal density."""
+    # exp2 is several times faster than exp on some CPUs.
+    peak = x.new_full((), -math.log2(2 * math.pi) / 2)
+    density = torch.addcmul(peak, x, x, value=-math.log2(math.e) / 2).exp2_()
+    return torch.addcmul(x.new_full((), 2), x, x, value=-1).mul_(density)
+
+
+def _tanh_gelu_curvature(x: Tensor) -> Tensor:
+    """σ′(u)·(2u′ + x·u″ + x·u′²·(1 − 2σ(u))), where 2u′ + x·u″ = 4u′ − 2·_LINEAR."""
+    linear = x.new_full((), _LINEAR)
+    sigmoid = torch.addcmul(linear, x, x, value=_CUBIC).mul_(x).sigmoid_()
+    slope = torch.addcmul(linear, x, x, value=3 * _CUBIC)
+    factor = torch.addcmul(x, x, sigmoid, value=-2).mul_(slope).add_(4).mul_(slope)
+    return _times_slope(factor.sub_(2 * _LINEAR), sigmoid)
+
+
+def _times_slope(factor: Tensor, sigmoid: Tensor) -> Tensor:
+    """factor·σ(1 − σ), written over `factor`."""
+    return aten.sigmoid_backward(factor, sigmoid, grad_input=factor)

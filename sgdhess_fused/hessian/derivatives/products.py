@@ -1,0 +1,58 @@
+"""Matrix products and convolutions: linear in x, and in the weight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused.hessian.derivatives.formula import Derivatives, Tangents, Wanted
+from sgdhess_fused.torch_private.layers import aten
+
+
+def matrix_product(
+    y_grad: Tensor, dot: Tangents, wanted: Wanted, x: Tensor, weight: Tensor, *_: Any
+) -> Derivatives:
+    """y = x·weight + bias."""
+    y_dot = x_grad_dot = weight_grad_dot = None
+    if dot.weight is not None:
+        y_dot = x @ dot.weight if dot.bias is None else torch.addmm(dot.bias, x, dot.weight)
+        if wanted.x:
+            x_grad_dot = y_grad @ dot.weight.T
+    elif dot.bias is not None:
+        y_dot = torch.empty_like(y_grad).copy_(dot.bias)
+    if dot.x is not None:
+        y_dot = dot.x @ weight if y_dot is None else y_dot.addmm_(dot.x, weight)
+        if wanted.weight:
+            # Laid out as the weight is, or `.grad` would have to copy it.
+            is_transposed = weight.stride(0) == 1
+            weight_grad_dot = (y_grad.T @ dot.x).T if is_transposed else dot.x.T @ y_grad
+    return Derivatives(y_dot, x_grad_dot, weight_grad_dot)
+
+
+def convolution(
+    y_grad: Tensor, dot: Tangents, wanted: Wanted, x: Tensor, weight: Tensor, *options: Any
+) -> Derivatives:
+    """autograd gets the weight's part by a slow convolution across the batch."""
+    y_dot = None
+    if dot.weight is not None:
+        y_dot = torch.convolution(x, dot.weight, dot.bias, *options)
+    elif dot.bias is not None:
+        y_dot = torch.empty_like(y_grad).copy_(dot.bias.view(-1, *[1] * (x.dim() - 2)))
+    if dot.x is not None:
+        moved = torch.convolution(dot.x, weight, None, *options)
+        y_dot = moved if y_dot is None else y_dot.add_(moved)
+        del moved
+
+    # x's gradient reads only the weight's values and the weight's only x's, so one call gives both.
+    mask = [wanted.x and dot.weight is not None, wanted.weight and dot.x is not None]
+    if not any(mask):
+        return Derivatives(y_dot)
+    operands = (x if dot.x is None else dot.x, weight if dot.weight is None else dot.weight)
+    found: Sequence[Tensor] = aten.convolution_backward(
+        y_grad, *operands, None, *options, [*mask, False]
+    )
+    # Some backends return more than the mask asks for.
+    return Derivatives(
+        y_dot, *(t if asked else None for t, asked in zip(found, mask, strict=False))
+    )

@@ -1,0 +1,92 @@
+"""Runs code that was written for a narrower float type in float64, without its knowing."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from sgdhess_fused.hessian.forward_state import before_each_module, set_until_exit
+from sgdhess_fused.torch_private import autograd as private
+
+_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+# These compare their arguments' dtypes before they reach an operator.
+_STRICT_FUNCTIONS = {
+    *(getattr(torch, f"{name}{n}d") for name in ("conv", "conv_transpose") for n in (1, 2, 3)),
+    torch.bilinear,
+    torch.lstm,
+    nn.functional.scaled_dot_product_attention,
+}
+
+
+@contextlib.contextmanager
+def computing_in_float64(params: Iterable[Tensor]) -> Iterator[None]:
+    """Hold `params` and each running module's in float64, and widen all else on its way in."""
+    with contextlib.ExitStack() as stack:
+
+        def widen_parameters(tensors: Iterable[Tensor]) -> None:
+            for param in tensors:
+                if param.dtype in _NARROW:
+                    _refuse_if_data_parallel(param)
+                    set_until_exit(stack, param, "data", param.data.double())
+
+        widen_parameters(params)
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)
+        with (
+            before_each_module(lambda module: widen_parameters(module.parameters(recurse=False))),
+            register_module_forward_pre_hook(lambda _, args: tuple(map(_widen, args))),  # type: ignore[arg-type]
+            _WidenStrictFunctions(),
+            _WidenOperators(),
+        ):
+            try:
+                yield
+            except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+                raise RuntimeError(
+                    f"loss_fn ran in its own precision but not in float64: {error}\n"
+                    "Pass `float64=False` to do without."
+                ) from error
+
+
+def _refuse_if_data_parallel(param: Tensor) -> None:
+    """A change of dtype replaces a parameter's accumulation node, and with it DDP's hook."""
+    distributed = torch.distributed
+    if not (param.requires_grad and distributed.is_available() and distributed.is_initialized()):
+        return
+    # The node, and so the mark, outlives this line only if something else holds it.
+    get_gradient_edge(param).node.metadata[__name__] = True  # type: ignore[index]
+    if get_gradient_edge(param).node.metadata.pop(__name__, False):  # type: ignore[attr-defined]
+        raise RuntimeError(
+            "verify_hvp would disconnect these parameters from DistributedDataParallel. Call it "
+            "before wrapping the model, or on a `copy.deepcopy` of the inner module."
+        )
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype in _NARROW else value
+    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+def _widened(arguments: Any) -> Any:
+    return private.tree_map_only((Tensor, torch.dtype), _widen, arguments)
+
+
+class _WidenStrictFunctions(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _STRICT_FUNCTIONS:
+            args, kwargs = _widened((args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+class _WidenOperators(private.TorchDispatchMode):
+    """Works beneath autograd, so it reaches backward passes and recomputations too."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not private.aliases_an_argument(func):
+            args, kwargs = _widened((args, kwargs))
+        return func(*args, **(kwargs or {}))

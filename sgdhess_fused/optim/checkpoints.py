@@ -1,0 +1,181 @@
+"""Reads a checkpoint of this package, of torch's SGD or AdamW, or of the authors' class.
+
+Optimizer.load_state_dict would round fp32 state to a 16-bit parameter's dtype and alias the rest,
+so the state is rebuilt here. Nothing here changes the optimizer or the checkpoint.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused.distributed.dtensor import is_sharded
+from sgdhess_fused.update.checks import namer
+from sgdhess_fused.update.plan import Rule
+from sgdhess_fused.update.scalars import Column, scalar_dtype
+from sgdhess_fused.update.state import SCHEMAS, Entry, Schema, buffer_mismatch, key_of, new_buffer
+
+FORMAT_VERSION = 1
+Options = dict[str, Any]
+
+# Options of other optimizers that choose an implementation, or that the rule has no use for.
+FOREIGN_OPTIONS = {
+    *("foreach", "fused", "differentiable", "capturable", "amsgrad", "decoupled_weight_decay"),
+    *("momentum", "dampening", "nesterov"),
+}
+
+
+def read_groups(
+    checkpoint: Mapping[str, Any], current: Sequence[Options], rule: Rule
+) -> list[Options]:
+    """The checkpoint's groups, completed from the optimizer's."""
+    if not {"state", "param_groups"} <= checkpoint.keys():
+        raise ValueError(
+            f"This is not an optimizer's checkpoint: it has the keys {list(checkpoint)[:4]}, not "
+            "'state' and 'param_groups'. Pass what optimizer.state_dict() returned."
+        )
+    saved = checkpoint["param_groups"]
+    sizes, wanted = ([len(group["params"]) for group in groups] for groups in (saved, current))
+    if sizes != wanted:
+        raise ValueError(
+            f"The checkpoint's parameter groups have sizes {sizes} and the optimizer's {wanted}: "
+            "it is of another model, or grouped differently. Build the optimizer as it was saved."
+        )
+    merged = []
+    for old, now in zip(saved, current, strict=True):
+        if "format_version" in old:
+            _check_ours(old, now)
+            options = dict(old)
+        else:
+            _check_foreign(old, rule)
+            options = {k: v for k, v in old.items() if k in now or k not in FOREIGN_OPTIONS}
+        # The backend belongs to the machine, not to the run.
+        merged.append(now | options | {"backend": now["backend"], "format_version": FORMAT_VERSION})
+    return merged
+
+
+def _check_ours(old: Options, now: Options) -> None:
+    version = old["format_version"]
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint has format version {version!r}, and this release reads version "
+            f"{FORMAT_VERSION}. If it is newer, upgrade sgdhess_fused."
+        )
+    if old.get("rule") != now["rule"]:
+        raise ValueError(
+            f"The checkpoint is of the {old.get('rule')!r} rule and this optimizer follows "
+            f"{now['rule']!r}. Load it into the class that saved it."
+        )
+
+
+def _check_foreign(old: Options, rule: Rule) -> None:
+    mark, origin = ("amsgrad", "AdamW") if rule is Rule.ADAM else ("dampening", "SGD")
+    if mark not in old:
+        raise ValueError(
+            f"The checkpoint is of another optimizer: its groups have no {mark!r}. This one "
+            f"loads its own checkpoints and torch.optim.{origin}'s."
+        )
+    if old.get("amsgrad") or (
+        old.get("weight_decay") and not old.get("decoupled_weight_decay", True)
+    ):
+        raise ValueError(
+            "The checkpoint uses amsgrad or Adam's coupled weight_decay, and AdamHess has neither. "
+            "Load one of plain AdamW, or start afresh."
+        )
+
+
+def read_state(
+    checkpoint: Mapping[str, Any], groups: Sequence[Options], current: Sequence[Options], rule: Rule
+) -> dict[Tensor, Entry]:
+    """A copy of the checkpoint's state, on the parameters' devices and in their layouts."""
+    schema, name = SCHEMAS[rule], namer(current)
+    members = [
+        (key, param, group, "format_version" in old)
+        for old, group, now in zip(checkpoint["param_groups"], groups, current, strict=True)
+        for key, param in zip(old["params"], now["params"], strict=True)
+    ]
+    others = checkpoint["state"].keys() - {member[0] for member in members}
+    if strays := [key for key in others if not isinstance(key, str) or key.isdigit()]:
+        raise ValueError(
+            f"The checkpoint has state for {sorted(map(repr, strays))[:3]}, which its groups do "
+            "not list. Save it again with state_dict(); JSON, for one, turns the keys into strings."
+        )
+
+    state = {key: copy.deepcopy(checkpoint["state"][key]) for key in others}  # a subclass's own
+    for index, (key, param, group, ours) in enumerate(members):
+        entry = {k: v for k, v in checkpoint["state"].get(key, {}).items() if v is not None}
+        for buffer in (schema.momentum, schema.second, "compensation", "displacement"):
+            if buffer in entry and (mismatch := buffer_mismatch(entry[buffer], param)):
+                raise ValueError(
+                    f"The checkpoint's {buffer} for {name(index)} {mismatch}. It is of another "
+                    "model or sharding: load the checkpoint that was saved with these weights. To "
+                    "change the ranks, use torch.distributed.checkpoint."
+                )
+        if not ours:
+            entry = _translated(entry, group, rule)
+        if entry:
+            state[param] = _copied(entry, param, schema, group, name(index))
+    return state
+
+
+def _translated(entry: Entry, group: Options, rule: Rule) -> Entry:
+    """Another optimizer's entry in this format. torch's do not record d, so it counts as zero."""
+    schema = SCHEMAS[rule]
+    known = (
+        {"step", "exp_avg", "exp_avg_sq"}
+        if rule is Rule.ADAM
+        else {"momentum_buffer", "displacement", "max_grad"}
+    )
+    if unknown := entry.keys() - known:
+        raise ValueError(
+            f"The checkpoint is of another optimizer: its state has {sorted(unknown)}. Load it "
+            "into the class that saved it."
+        )
+    if schema.momentum not in entry:
+        return {}
+    translated: Entry = {key_of(place): 0.0 for place in (*schema.columns, *schema.totals)}
+    translated |= {"step": 1.0} | {
+        k: v for k, v in entry.items() if k not in ("displacement", "max_grad")
+    }
+    if rule is Rule.ADAPTIVE:
+        translated["eta"] = group["lr"] / group["w"] ** (1 / 3)
+    if "displacement" in entry and group.get("nesterov"):
+        translated |= {schema.second: entry["displacement"], "step_scale": 1.0}
+    elif "displacement" in entry:
+        # The group's lr may have changed since the step, so recover the factor from d itself.
+        d, m = (entry[k].detach().cpu().double() for k in ("displacement", schema.momentum))
+        squares = float((m * m).sum())
+        translated["step_scale"] = float((d * m).sum()) / squares if squares else 0.0
+    return translated
+
+
+def _copied(entry: Entry, param: Tensor, schema: Schema, group: Options, name: str) -> Entry:
+    scalars = [key_of(place) for place in (*schema.columns, *schema.totals)]
+    required = [
+        schema.momentum,
+        *scalars,
+        *([schema.second] if Column.STEP_EPS in schema.columns else []),
+    ]
+    if missing := [key for key in required if key not in entry]:
+        raise ValueError(f"The checkpoint is damaged: {name} has no {missing}. Load an intact one.")
+
+    copied = dict(entry)
+    copied.pop("compensation", None)
+    for key, dtype in schema.buffer_dtypes(param, group, entry).items():
+        if key in entry:
+            copied[key] = new_buffer(param, dtype, entry[key])
+    for key in entry.keys() & {*scalars, key_of(Column.LEAD_SCALE)}:
+        value = torch.as_tensor(entry[key], dtype=scalar_dtype(param.device), device=param.device)
+        if value.numel() != 1:
+            raise ValueError(
+                f"The checkpoint is damaged: the {key} of {name} is not a scalar. Load one that "
+                "torch.save wrote from state_dict(), unchanged."
+            )
+        copied[key] = value.detach().reshape(()).clone()
+    # SGD's momentum, loaded in place over a fresh optimizer's state, comes with no count of steps.
+    momentum: Any = copied[schema.momentum]
+    if copied["step"] == 0 and (momentum.full_tensor() if is_sharded(momentum) else momentum).any():
+        copied["step"] += 1
+    return copied

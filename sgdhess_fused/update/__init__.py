@@ -1,0 +1,1 @@
+"""The fused step: its plan, state and device scalars, and the backends that run it."""

@@ -1,0 +1,47 @@
+"""The backends and the choice among them.
+
+A backend is a module with `why_unavailable(device)`, which says why it cannot run there or returns None,
+and a `Runner` (see `plan.Runner`).
+"""
+
+import functools
+import importlib
+import warnings
+from types import ModuleType
+
+import torch
+
+NAMES = ("native", "triton", "reference")
+# Fastest first. Triton on the CPU is an interpreter, slower than the reference.
+FUSED = {"cpu": ("native",), "cuda": ("native", "triton")}
+
+
+def module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def choose(requested: str, device: torch.device) -> str:
+    """The name of the backend that will run on `device`."""
+    if requested != "auto":
+        if problem := module(requested).why_unavailable(device):
+            raise RuntimeError(
+                f'backend="{requested}" cannot run on {device}: {problem}. '
+                'backend="auto" takes the fastest that can.'
+            )
+        return requested
+    problems = []
+    for name in FUSED.get(device.type, ()):
+        if not (problem := module(name).why_unavailable(device)):
+            return name
+        problems.append(f"{name}: {problem}.")
+    if problems:
+        _warn_once(
+            f"sgdhess_fused is using its slow reference backend on {device.type}. "
+            f'{" ".join(problems)} Pass backend="reference" to accept that without this warning.'
+        )
+    return "reference"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,73 @@
+"""The C++/CUDA extension."""
+
+import os
+import struct
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused.update.backends import extension
+from sgdhess_fused.update.backends.fused import FusedRunner, Sweep
+from sgdhess_fused.update.plan import Plan, Step
+
+STEP_RECORD = struct.Struct("7qd")  # `Step` in csrc/layout.h
+INSTRUCTION_SET = "SGDHESS_FUSED_CPU_ISA"
+
+
+def instruction_set() -> str:
+    return os.environ.get(INSTRUCTION_SET) or extension.load().module.cpu_instruction_sets()[0]
+
+
+def why_unavailable(device: torch.device) -> str | None:
+    built = extension.load()
+    if built.problem:
+        return built.problem
+    if device.type == "cpu":
+        available = built.module.cpu_instruction_sets()
+        if instruction_set() not in available:
+            return (
+                f"{INSTRUCTION_SET} is {instruction_set()!r}; unset it or choose from {available}"
+            )
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return "it has kernels for the CPU and for NVIDIA GPUs only"
+    if not built.report["cuda"]:
+        cause = built.report["no_cuda"]
+        return f"it was built without CUDA kernels ({cause}); mend that and reinstall sgdhess_fused"
+    if not torch.cuda.is_available():
+        return "torch finds no GPU"
+    with torch.cuda.device(device):
+        cause = built.module.cuda_problem(torch.cuda.current_device())
+    if cause:
+        return (
+            f"its kernels ({built.report['cuda']}) do not run on this GPU ({cause}); reinstall "
+            "with a toolkit that the driver supports and this GPU in TORCH_CUDA_ARCH_LIST"
+        )
+    return None
+
+
+def step_record(sweep: Sweep, step: Step, plan: Plan, signals: Tensor) -> bytes:
+    addresses = plan.ledger.values.data_ptr(), signals.data_ptr()
+    flags = step.folded, step.lookahead, step.skip_nonfinite
+    return STEP_RECORD.pack(*addresses, step.rule, sweep, *flags, step.max_norm)
+
+
+class Runner(FusedRunner):
+    def __init__(self, plan: Plan, step: Step) -> None:
+        super().__init__(plan, step)
+        self.module = extension.load().module
+        if plan.device.type == "cpu":
+            self.instruction_set = instruction_set()
+        else:
+            size = self.module.cuda_scratch_bytes(self.table.records)
+            self.scratch = torch.zeros(size, dtype=torch.uint8, device=plan.device)
+
+    def sweep(self, sweep: Sweep, step: Step, signals: Tensor) -> None:
+        device = self.plan.device
+        work = step_record(sweep, step, self.plan, signals), self.table.groups, self.table.records
+        if device.type == "cpu":
+            self.module.sweep_cpu(*work, self.instruction_set, torch.get_num_threads())
+            return
+        with torch.cuda.device(device):
+            stream = torch.cuda.current_stream(device).cuda_stream
+            self.module.sweep_cuda(*work, self.scratch.data_ptr(), device.index, stream)

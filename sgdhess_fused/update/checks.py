@@ -1,0 +1,136 @@
+"""Checks of parameters, gradients and given products. None of them changes anything."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused.distributed.dtensor import is_sharded, local
+from sgdhess_fused.update.plan import Operands
+from sgdhess_fused.update.strides import is_dense, may_overlap_itself
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+Namer = Callable[[int], str]
+
+
+def check_loss(loss: object) -> None:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(
+            f"correct() needs a scalar loss tensor, not {got}. Reduce it, as with mean()."
+        )
+
+
+def namer(groups: Sequence[Mapping[str, Any]]) -> Namer:
+    """Names a parameter, by its place among all of them, as the user would know it."""
+
+    def name(index: int) -> str:
+        for number, group in enumerate(groups):
+            if index < len(group["params"]):
+                if "param_names" in group:
+                    return f"parameter {group['param_names'][index]!r}"
+                return f"parameter {index} of group {number}"
+            index -= len(group["params"])
+        raise IndexError(index)
+
+    return name
+
+
+def check_kind(tensor: Tensor, what: str) -> None:
+    if tensor.layout != torch.strided:
+        raise RuntimeError(
+            f"Sparse tensors are not supported, and {what} has layout {tensor.layout}. Make it "
+            "dense; for nn.Embedding, pass sparse=False."
+        )
+    if tensor.is_complex():
+        raise ValueError(
+            f"Complex tensors are not supported, and {what} is {tensor.dtype}. Keep a real "
+            "parameter and call torch.view_as_complex in the forward pass."
+        )
+    if tensor.dtype not in DTYPES:
+        raise ValueError(f"The dtype of {what} is {tensor.dtype}; convert it to one of {DTYPES}.")
+
+
+def check_listed_once(params: Sequence[Tensor], name: Namer) -> None:
+    seen: dict[int, int] = {}
+    for index, param in enumerate(params):
+        if (earlier := seen.setdefault(id(param), index)) != index:
+            raise ValueError(
+                f"One tensor is given twice: {name(index)} is a duplicate of {name(earlier)}. "
+                "List tied weights once."
+            )
+
+
+def refuse_duplicates_in(group: dict[str, Any]) -> None:
+    """torch refuses a tensor that is in two groups, but only warns of one that is twice in one."""
+    if not isinstance(group.get("params"), Tensor | set | None):
+        listed = group["params"] = list(group["params"])
+        params = [entry[1] if isinstance(entry, tuple) else entry for entry in listed]
+        check_listed_once(params, lambda index: f"parameter {index}")
+
+
+def check_memory(params: Mapping[int, Tensor], name: Namer) -> None:
+    """Refuse weights that an update would write twice."""
+    spans = []
+    for index, param in params.items():
+        weight = local(param)
+        if weight.is_meta:
+            raise ValueError(f"There is no data in {name(index)}: move it off the meta device.")
+        if may_overlap_itself(weight):
+            raise ValueError(
+                f"The elements of {name(index)} overlap in memory, as after expand(). Clone it."
+            )
+        if weight.numel() and (start := weight.data_ptr()):
+            # Tensors with gaps may interleave, as two columns of one matrix do.
+            size = weight.nbytes if is_dense(weight) else weight.element_size()
+            spans.append((str(weight.device), start, start + size, index))
+    for (device, _, end, a), (other_device, start, _, b) in pairwise(sorted(spans)):
+        if device == other_device and start < end:
+            raise ValueError(
+                f"One tensor is given twice: {name(a)} and {name(b)} share memory. Tie weights by "
+                "sharing one Parameter, and list it once."
+            )
+
+
+def check_operand(operand: Any, param: Tensor, what: str) -> None:
+    if not isinstance(operand, Tensor):
+        raise TypeError(f"Expected a tensor or None as {what}, not {type(operand).__name__}.")
+    check_kind(operand, what)
+    for trait, got, wanted in (
+        ("shape", tuple(operand.shape), tuple(param.shape)),
+        ("device", operand.device, param.device),
+        ("device mesh", _mesh(operand), _mesh(param)),
+    ):
+        if got != wanted:
+            raise ValueError(
+                f"The {trait} of {what} is {got}; it must be the parameter's, {wanted}."
+            )
+
+
+def _mesh(tensor: Any) -> Any:
+    return tensor.device_mesh if is_sharded(tensor) else None
+
+
+def check_operands(params: Sequence[Tensor], grads: Operands, hvps: Operands, name: Namer) -> None:
+    for index, (param, grad, hvp) in enumerate(zip(params, grads, hvps, strict=True)):
+        if grad is not None:
+            check_kind(param, name(index))
+            check_operand(grad, param, f"the gradient of {name(index)}")
+        if hvp is not None:
+            check_operand(hvp, param, f"hvps[{index}] (for {name(index)})")
+
+
+def listed_hvps(hvps: Iterable[Tensor | None], count: int) -> list[Tensor | None]:
+    if isinstance(hvps, (Tensor, dict)) or not hasattr(hvps, "__iter__"):
+        raise TypeError(
+            f"hvps must be a list with an entry per parameter, not a {type(hvps).__name__}."
+        )
+    listed = list(hvps)
+    if len(listed) != count:
+        raise ValueError(
+            f"hvps has length {len(listed)}, but the optimizer has {count} parameters. Give an "
+            "entry for each, in the order of displacements(), with None for zero."
+        )
+    return listed

@@ -1,0 +1,196 @@
+"""Builds csrc/cuda/ for the CPU under a sanitizer, and stands in for the extension's CUDA half."""
+
+import ctypes
+import os
+import shlex
+import struct
+import subprocess
+import sys
+import tempfile
+from array import array
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from cuda_toolkit import header_folder, run, unavailable
+
+from sgdhess_fused.update.backends.native import STEP_RECORD
+from sgdhess_fused.update.backends.table import CHUNK, GROUP_RECORD, WIDTH, Field, Format
+from sgdhess_fused.update.plan import Signal
+from sgdhess_fused.update.scalars import Column, Total
+
+HERE = Path(__file__).resolve().parent / "simulator"
+SANITIZERS = {
+    "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O0"],
+    "thread": ["-fsanitize=thread", "-O1"],
+}
+OPTIONS = {
+    # Both would need to be told of the simulator's stacks.
+    "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
+    "TSAN_OPTIONS": "halt_on_error=1",
+}
+PROBLEM, SCRATCH_BYTES, UPLOAD, SWEEP = range(4)
+FORWARD, BACKWARD, SHUFFLED = range(3)
+# Bytes an element of the weights, of g and h, and of the momentum.
+SIZES = {
+    Format.F32: (4, 4, 4),
+    Format.F64: (8, 8, 8),
+    Format.BF16: (2, 2, 4),
+    Format.F16: (2, 2, 4),
+    Format.BF16_F32: (2, 4, 4),
+    Format.F16_F32: (2, 4, 4),
+}
+
+
+class Schedule(NamedTuple):
+    warps_backward: bool = False
+    blocks: int = FORWARD
+
+
+class Launch(NamedTuple):
+    device: int
+    stream: int
+    blocks: int
+
+
+class Fault(Exception):
+    """The simulator died. The message is its report."""
+
+
+class Builder:
+    def __init__(self, sanitizer, folder):
+        if sys.platform != "linux":
+            unavailable("the simulator runs on Linux only")
+        self.compiler = [
+            *shlex.split(os.environ.get("CXX") or "c++"),
+            *("-std=c++17", "-g1", "-ffp-contract=off", "-pthread"),
+            "-Dalways_inline=",  # forced inlining only slows the build
+            *(f"-I{HERE}", "-isystem", header_folder()),
+        ]
+        self.flags = SANITIZERS[sanitizer]
+        self.objects = [folder / "device.o", folder / "server.o"]
+        run(*self.compiler, "-O2", "-c", HERE / "device.cpp", "-o", self.objects[0])
+        sources = f"-I{HERE.parents[2] / 'csrc'}"
+        run(*self.compiler, *self.flags, sources, "-c", HERE / "server.cpp", "-o", self.objects[1])
+
+    def build(self, sources, folder):
+        target = folder / "simulator"
+        source = sources / "cuda/sweep.cu"
+        run(*self.compiler, *self.flags, *self.objects, "-xc++", source, "-o", target)
+        return target
+
+
+class Simulator:
+    """Has the methods of the extension module. Addresses are those of CPU tensors."""
+
+    def __init__(self, executable):
+        self.schedule = Schedule()
+        self.launches = []
+        # The first tensor poses as the end of one that is longer by this many chunks.
+        self.phantom_chunks = 0
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [executable],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env=os.environ | OPTIONS,
+        )
+        self._scratch_bytes = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.communicate()
+        self._errors.close()
+
+    def _send(self, *values):
+        for value in values:
+            data = struct.pack("q", value) if isinstance(value, int) else bytes(value)
+            self._process.stdin.write(struct.pack("q", len(data)) + data)
+        self._process.stdin.flush()
+
+    def _receive(self):
+        header = self._process.stdout.read(8)
+        if not header:
+            status = self._process.wait()
+            self._errors.seek(0)
+            raise Fault(f"exit status {status}\n{self._errors.read().decode()}")
+        return self._process.stdout.read(*struct.unpack("q", header))
+
+    def cuda_problem(self, device):
+        self._send(PROBLEM, device)
+        return self._receive().decode()
+
+    def cuda_scratch_bytes(self, records):
+        records = array("q", records)
+        records[Field.NUMEL] += self.phantom_chunks * CHUNK
+        self._send(SCRATCH_BYTES, records)
+        return array("q", self._receive())[0]
+
+    def allocate(self, size, dtype, device):
+        """Stands in for the runner's torch.zeros, to learn how large the scratch memory is."""
+        scratch = torch.zeros(size, dtype=dtype)
+        self._scratch_bytes[scratch.data_ptr()] = scratch.nbytes
+        return scratch
+
+    def sweep_cuda(self, step, groups, records, scratch, device, stream):
+        assert len(step) == STEP_RECORD.size
+        step, groups, records = (array("q", bytes(words)) for words in (step, groups, records))
+        scratches = array("q", [scratch])
+        pointers = [*_pointers(step, groups, records), (scratches, 0, self._scratch_bytes[scratch])]
+        if self.phantom_chunks:
+            ctypes.c_uint32.from_address(scratch).value = self.phantom_chunks  # their tickets
+
+        regions = {words[at]: size for words, at, size in pointers}
+        self._send(UPLOAD, array("q", [address % 16 for address in regions]))
+        self._send(*(ctypes.string_at(*region) for region in regions.items()))
+        copies = dict(zip(regions, array("q", self._receive()), strict=True))
+        for words, at, _ in pointers:
+            words[at] = copies[words[at]]
+        if self.phantom_chunks:
+            _lengthen_first(records, self.phantom_chunks * CHUNK)
+
+        schedule = array("q", [*self.schedule, self.phantom_chunks])
+        self._send(SWEEP, schedule, step, groups, records, scratches, device, stream)
+        self.launches += map(Launch._make, struct.iter_unpack("3q", self._receive()))
+        error = self._receive().decode()
+        for address, size in regions.items():
+            ctypes.memmove(address, self._receive(), size)
+        if error:
+            raise RuntimeError(error)
+
+
+def _element_sizes(records, start):
+    weight, operand, real = SIZES[records[start + Field.FORMAT]]
+    return {
+        Field.WEIGHT: weight,
+        Field.GRAD: operand,
+        Field.HVP: operand,
+        Field.MOMENTUM: real,
+        Field.SECOND: real,
+        Field.COMPENSATION: weight,
+    }
+
+
+def _pointers(step, groups, records):
+    """(words, index, bytes pointed to) for each address that a kernel may follow."""
+    yield step, 0, 8 * (len(Total) + len(Column) * len(records) // WIDTH)
+    yield step, 1, 8 * len(Signal)
+    group_width = GROUP_RECORD.size // 8
+    for end in range(group_width, len(groups) + 1, group_width):
+        if groups[end - 1]:
+            yield groups, end - 2, groups[end - 1]
+    for start in range(0, len(records), WIDTH):
+        for field, size in _element_sizes(records, start).items():
+            if records[start + field]:
+                yield records, start + field, size * records[start + Field.NUMEL]
+
+
+def _lengthen_first(records, elements):
+    records[Field.NUMEL] += elements
+    for field, size in _element_sizes(records, 0).items():
+        if records[field]:
+            records[field] -= size * elements

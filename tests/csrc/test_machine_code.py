@@ -1,0 +1,158 @@
+"""Compiles the kernels as setup.py does, and reads the machine code."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import pytest
+from cuda_toolkit import SOURCES, altered_sources, build_script, disassembler_folder, nvcc, run
+
+from sgdhess_fused.update.backends.fused import Sweep
+
+pytestmark = pytest.mark.slow
+
+# Bytes an element of the weights and of g and h, by the mangled arguments of `Types`.
+FORMATS = {
+    "fff": (4, 4),
+    "ddd": (8, 8),
+    r"13__nv_bfloat16S\d*_f": (2, 2),
+    r"6__halfS\d*_f": (2, 2),
+    "13__nv_bfloat16ff": (2, 4),
+    "6__halfff": (2, 4),
+}
+ARITHMETIC = ("FADD", "FMUL", "FFMA", "DADD", "DMUL", "DFMA", "F2F", "MUFU")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    adam: bool
+    sweep: Sweep
+    format: str
+    registers: int
+    stack_bytes: int
+    opcodes: list[str]
+
+    def __repr__(self):
+        return f"{'adam' if self.adam else 'momentum'} {self.sweep.name} {self.format}"
+
+    def positions(self, pattern):
+        return [at for at, opcode in enumerate(self.opcodes) if re.match(pattern, opcode)]
+
+    def vectors(self):
+        """How many 128-bit loads and stores a thread needs, if every buffer is present."""
+        weight, operand = FORMATS[self.format]
+        position = 2 if weight == 2 else 1  # with the compensation
+        state, operands = 2 * max(weight, 4) // weight, 2 * operand // weight
+        if self.sweep is Sweep.MEASURE:
+            return state + operands + (not self.adam), 0
+        return position + state + operands * (self.sweep is not Sweep.APPLY), position + state
+
+
+def compile_kernels(sources, architecture, folder):
+    with mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=architecture):
+        command = build_script().Cuda.from_nvcc(nvcc()).compile
+    tools, cubin = disassembler_folder(), folder / "sweep.cubin"
+    output = run(*command, "-cubin", sources / "cuda/sweep.cu", "-o", cubin)
+    with mock.patch.dict(os.environ, NVDISASM_PATH=str(tools)):
+        listing = run(tools / "cuobjdump", "-res-usage", "-sass", cubin)
+    usage = dict(re.findall(r"Function (\S+):\n(.*)", listing))
+
+    kernels = []
+    for code in listing.split("Function : ")[1:]:
+        name = code.split(maxsplit=1)[0]
+        rule, sweep, types = re.search(
+            r"(Adam|Momentum)Element.*SweepE(\d).*TypesI(.*?)E", name
+        ).groups()
+        kernels.append(
+            Kernel(
+                adam=rule == "Adam",
+                sweep=Sweep(int(sweep)),
+                format=next(known for known in FORMATS if re.fullmatch(known, types)),
+                registers=int(re.search(r"REG:(\d+)", usage[name])[1]),
+                stack_bytes=int(re.search(r"STACK:(\d+)", usage[name])[1]),
+                opcodes=re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)", code),
+            )
+        )
+    return kernels, output
+
+
+def has_narrow_accesses(kernel):
+    loads, stores = kernel.vectors()
+    found = len(kernel.positions(r"LDG.*\.128")), len(kernel.positions(r"STG.*\.128"))
+    return found[0] < loads or found[1] < stores
+
+
+def waits_between_loads(kernel):
+    first, *_, last = kernel.positions(r"LDG.*\.128")
+    return any(opcode.startswith((*ARITHMETIC, "BRA")) for opcode in kernel.opcodes[first:last])
+
+
+def uses_the_stack(kernel):
+    return bool(kernel.stack_bytes or kernel.positions("LDL|STL"))
+
+
+def crowds_out_blocks(kernel):
+    """64, 80 and 128 registers leave room for four, three and two blocks."""
+    if kernel.format == "fff" or kernel.sweep is Sweep.APPLY:
+        return kernel.registers > 64
+    return kernel.registers > (128 if kernel.adam else 80)
+
+
+def rounds_to_fp32(kernel):
+    """CUDA's fp64 cube root narrows once, for the logarithm that gives its first guess."""
+    return len(kernel.positions(r"F2F\.F32\.F64")) > len(kernel.positions(r"MUFU\.LG2"))
+
+
+@pytest.fixture(scope="module", params=["8.0", "9.0"])
+def kernels(request, tmp_path_factory):
+    compiled, output = compile_kernels(SOURCES, request.param, tmp_path_factory.mktemp("cubin"))
+    assert "warning" not in output
+    assert len({repr(kernel) for kernel in compiled}) == 8 * len(FORMATS)
+    return compiled
+
+
+@pytest.mark.parametrize(
+    "fault", [has_narrow_accesses, waits_between_loads, uses_the_stack, crowds_out_blocks]
+)
+def test_no_kernel(kernels, fault):
+    assert list(filter(fault, kernels)) == []
+
+
+def test_fp64_kernels_keep_their_scalars_in_fp64(kernels):
+    assert [k for k in kernels if k.format == "ddd" and rounds_to_fp32(k)] == []
+    assert all(rounds_to_fp32(k) for k in kernels if k.format == "fff")
+
+
+def test_arithmetic_between_loads_is_noticed(kernels):
+    kernel = kernels[0]
+    last = kernel.positions(r"LDG.*\.128")[-1]
+    opcodes = [*kernel.opcodes[:last], "FMUL", *kernel.opcodes[last:]]
+    assert waits_between_loads(replace(kernel, opcodes=opcodes))
+
+
+def test_planted_narrow_accesses_spills_and_fp32_scalars_are_noticed(tmp_path):
+    edits = [
+        ("cuda/kernel.cuh", "kLanes, true>", "kLanes, false>"),
+        ("cuda/kernel.cuh", "(kThreads, resident_blocks<Element, T>())", "(kThreads, 8)"),
+        ("scalars.h", "c.keep = Real(keep)", "c.keep = float(keep)"),
+    ]
+    kernels, _ = compile_kernels(altered_sources(tmp_path, edits, "f64"), "9.0", tmp_path)
+    mixing = [k for k in kernels if k.format == "ddd" and k.sweep is Sweep.SINGLE]
+    assert len(mixing) == 2
+    for fault in (has_narrow_accesses, uses_the_stack, rounds_to_fp32):
+        assert all(map(fault, mixing)), fault
+
+
+def test_a_planted_copy_of_the_table_is_noticed(tmp_path):
+    # Writing to an argument is one way to make each thread keep its own.
+    edits = [
+        ("cuda/kernel.cuh", "const Launch __grid_constant__ launch", "Launch launch"),
+        (
+            "cuda/kernel.cuh",
+            "  const bool has_chunk",
+            "  launch.tensors[threadIdx.x].row = 0;\n  const bool has_chunk",
+        ),
+    ]
+    kernels, _ = compile_kernels(altered_sources(tmp_path, edits, "f32"), "9.0", tmp_path)
+    assert all(kernel.stack_bytes > 30_000 for kernel in kernels)

@@ -1,0 +1,163 @@
+"""What the parity suite cannot see of the Triton kernels: overruns, order, and the GPU's sizes."""
+
+import pytest
+import torch
+from triton_steps import CASES, Run, assert_alike, interpreted
+
+pytest.importorskip("triton")
+from triton.runtime.interpreter import interpreter_builder
+
+from sgdhess_fused import ledger, plan
+from sgdhess_fused.distributed import dtensor as sharding
+from sgdhess_fused.kernels.update import chunk, records, scalars
+from sgdhess_fused.kernels.update import finalize as settle
+from sgdhess_fused.optim import options
+from sgdhess_fused.update.backends import fused, triton_launch, triton_table
+from sgdhess_fused.update.backends import triton as backend
+from sgdhess_fused.update.backends.table import CHUNK, GROUP_RECORD
+
+pytestmark = interpreted
+ALL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+GUARD, SENTINEL = 64, 77
+
+
+@pytest.fixture
+def gpu_sizes(monkeypatch):
+    monkeypatch.setattr(triton_launch, "SIZES", triton_launch.GPU_SIZES)
+
+
+class Guards:
+    def __init__(self):
+        self.blocks = []
+
+    def around(self, tensor, shift=0):
+        block = tensor.new_full((shift + tensor.numel() + 2 * GUARD,), SENTINEL)[shift:]
+        self.blocks.append(block)
+        return block[GUARD:-GUARD].view(tensor.shape).copy_(tensor)
+
+    def hold(self):
+        return all(
+            (b[:GUARD] == SENTINEL).all() & (b[-GUARD:] == SENTINEL).all() for b in self.blocks
+        )
+
+
+def test_the_records_are_those_that_the_host_packs():
+    def names(members):
+        return tuple(member.name.lower() for member in members)
+
+    columns = names(triton_table.VARYING + triton_table.FIXED)
+    assert records.Tensor._fields == (*columns, "first_chunk")
+    assert records.FIRST_CHUNK_COLUMN.value == len(columns)
+    assert records.Group._fields == plan.Group._fields
+    assert records.Signals._fields == names(plan.Signal)
+    assert records.Totals._fields == names(ledger.Total)
+    assert records.Row._fields == names(ledger.Column)
+    assert (records.ROWS_AT.value, records.ROW_WORDS.value) == (
+        len(ledger.Total),
+        len(ledger.Column),
+    )
+    assert 8 * records.GROUPS_AT.value == triton_table.HEADER.size
+    assert 8 * records.GROUP_WORDS.value == GROUP_RECORD.size
+    for member in (*fused.Sweep, *list(plan.Rule)[1:]):
+        assert getattr(records, member.name).value == member
+    assert (chunk.CHUNK.value, scalars.LEAST_TAKE.value) == (CHUNK, plan.LEAST_TAKE)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_nothing_outside_a_buffer_is_touched(case, monkeypatch, gpu_sizes):
+    guards = Guards()
+    unguarded_run = backend.Runner.run
+
+    def guard_the_rest(runner, step, signals):
+        """Put the state, the ledger, the signals and the workspace between guards too."""
+        workspace = runner._choose_workspace()
+        owned = [workspace.table, workspace.chunk_sums, signals, runner.plan.ledger.values]
+        for slot in runner.plan.slots:
+            owned += [t for t in (slot.momentum, slot.second, slot.compensation) if t is not None]
+        copies = [guards.around(tensor) for tensor in owned]
+        originals = [tensor.data for tensor in owned]
+        for tensor, copy in zip(owned, copies, strict=True):
+            tensor.data = copy
+        guarded = backend.Runner(runner.plan, step)
+        guarded._kept = workspace
+        yield from unguarded_run(guarded, step, signals)
+        for tensor, original, copy in zip(owned, originals, copies, strict=True):
+            tensor.data = original.copy_(copy)
+
+    monkeypatch.setattr(backend.Runner, "run", guard_the_rest)
+    sizes = [2048, 1537, 1, 513, 0, 1024, 1023]  # around a tile and half a tile
+    run = Run(case, "triton", sizes, ALL_DTYPES, place=guards.around).step(0, 1)
+    assert guards.hold()
+    # A 16-bit weight and its compensation hold 16 bits between them.
+    assert_alike(run, Run(case, "reference", sizes, ALL_DTYPES).step(0, 1), 2**-13)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_alignment_changes_no_bit(dtype, gpu_sizes):
+    guards = Guards()
+    runs = [
+        Run("guarded", "triton", [3700], [dtype], place=lambda t, n=shift: guards.around(t, n))
+        for shift in (0, 1)
+    ]
+    assert [run.params[0].data_ptr() % 16 == 0 for run in runs] == [True, False]
+    assert_alike(runs[0].step(0, 1, 2), runs[1].step(0, 1, 2))
+    assert guards.hold()
+
+
+@pytest.mark.parametrize("case", ["adaptive", "nesterov", "guarded adam"])
+def test_the_order_of_programs_changes_no_bit(case, monkeypatch):
+    sizes = [0, CHUNK + 1, 0, 0, 3, 70, 0]
+    forwards = Run(case, "triton", sizes).step(0, 1, 2)
+    enter = interpreter_builder.set_grid_idx
+    monkeypatch.setattr(
+        interpreter_builder,
+        "set_grid_idx",
+        lambda x, y, z: enter(interpreter_builder.grid_dim[0] - 1 - x, y, z),
+    )
+    assert_alike(Run(case, "triton", sizes).step(0, 1, 2), forwards)
+    assert_alike(forwards, Run(case, "reference", sizes).step(0, 1, 2), 1e-13)
+
+
+def test_more_rows_and_sums_than_are_settled_at_once(monkeypatch):
+    for name in ("ROWS_AT_ONCE", "SUMS_AT_ONCE"):
+        monkeypatch.setattr(settle, name, type(getattr(settle, name))(4))
+    runs = [Run("guarded", name, range(1, 11)).step(0, 1) for name in ("triton", "reference")]
+    assert_alike(*runs, 1e-13)
+
+
+@pytest.mark.parametrize("skipped", [2**31, 2**32, 2**40])
+def test_offsets_beyond_32_bits(skipped, monkeypatch, gpu_sizes):
+    """The tensor poses as the end of a longer one, whose earlier chunks no program takes."""
+    words = triton_table.Layout.words
+
+    def lengthened(layout, step):
+        table = words(layout, step)
+        at = {name: layout.columns_at + i for i, name in enumerate(records.Tensor._fields)}
+        for name in ("grad", "hvp", "weight", "momentum", "second"):
+            table[at[name]] -= 8 * skipped
+        table[at["numel"]] += skipped
+        table[at["first_chunk"]] -= skipped // CHUNK
+        return table
+
+    monkeypatch.setattr(triton_table.Layout, "words", lengthened)
+    runs = [Run("adam", name, [1300]).step(0, 1) for name in ("triton", "reference")]
+    assert_alike(*runs, 1e-13)
+
+
+def test_a_replicated_shard_adds_its_share_of_the_sums(monkeypatch):
+    alone = Run("guarded", "reference", [50, 60]).step(0, 1, 2)
+    monkeypatch.setattr(sharding.Ranks, "replicas", lambda _, param: 3 if len(param) == 50 else 1)
+    runs = [Run("guarded", name, [50, 60]).step(0, 1, 2) for name in ("triton", "reference")]
+    assert_alike(*runs, 1e-13)
+    assert not torch.allclose(runs[0].params[1], alone.params[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("case", ["adaptive", "adam"])
+def test_a_tensor_lr_is_read_on_the_device(case, dtype, monkeypatch):
+    monkeypatch.setattr(options, "learning_rate", lambda group: group["lr"])  # as on a GPU
+    lr = torch.tensor(0.3, dtype=dtype)
+    run, reference = Run(case, "triton", [9], lr=lr), Run(case, "reference", [9])
+    for t in range(3):
+        reference.group["lr"] = lr.mul_(0.7).item()
+        assert_alike(run.step(t), reference.step(t), 1e-13)

@@ -1,0 +1,92 @@
+"""The Triton kernels compile for real GPUs, into code that can be fast and exact.
+
+SGDHESS_FUSED_ALL_KERNELS=1 compiles every variant for every target.
+"""
+
+import itertools
+import os
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from triton_processes import run_compiled
+
+import sgdhess_fused
+from sgdhess_fused.update.backends.fused import Sweep
+from sgdhess_fused.update.backends.table import Format
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+
+TARGETS = ["sm_80", "sm_90", "gfx942"]
+FORMATS = [format.name for format in Format]
+NEVER = {"NORMALIZED": ["SINGLE"], "ADAM": ["ACCUMULATE", "APPLY"]}
+STEPS = [
+    f"{sweep.name},{rule}"
+    for rule in ("SGD", "NESTEROV", "NORMALIZED", "ADAPTIVE", "ADAM")
+    for sweep in Sweep
+    if sweep.name not in NEVER.get(rule, ())
+]
+
+
+def variants(target):
+    if os.environ.get("SGDHESS_FUSED_ALL_KERNELS") == "1":
+        pairs = itertools.product(STEPS, FORMATS)
+    else:
+        # Each rule's sweeps and each format on each target, paired differently on each.
+        formats = itertools.islice(itertools.cycle(FORMATS), 2 * TARGETS.index(target), None)
+        heaviest = ("SINGLE,ADAM", "BF16")
+        pairs = dict.fromkeys([*zip(STEPS, formats, strict=False), heaviest])
+    return [f"{target},upload", *(f"{target},{step},{format}" for step, format in pairs)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_machine_code(target):
+    reports = run_compiled(Path(__file__).with_name("triton_machine_code.py"), *variants(target))
+    assert [report["variant"] for report in reports] == variants(target)
+    assert [report for report in reports if report["faults"]] == []
+
+
+# Edits that the interpreter cannot tell from the real thing, with the faults that they must raise.
+UNALIGNED = ("kernels/update/chunk.py", "tl.multiple_of(first, 16)", "first")
+RELAXED = ("kernels/update/sweep.py", 'sem="acq_rel"', 'sem="relaxed"')
+APPROXIMATE = ("kernels/update/tile.py", "tl.sqrt_rn(square)", "tl.sqrt(square)")
+FLUSHED = (
+    "update/backends/triton_launch.py",
+    "options = {",
+    'options = {"allow_flush_denorm": True,',
+)
+CRAMPED = ("update/backends/triton_launch.py", '"maxnreg": 168', '"maxnreg": 32')
+LITERAL = (
+    "kernels/update/scalars.py",
+    "tl.full((), 1, tl.float64) / 3",
+    "tl.full((), 1 / 3, tl.float32)",
+)
+NARROWED = ("kernels/update/scalars.py", "keep=keep.to(REAL)", "keep=keep.to(tl.float32).to(REAL)")
+SLOW_OR_RACY = {"narrow loads", "narrow stores", "unordered ticket", "inexact arithmetic"}
+PLANTED = {
+    "sm_90,SINGLE,ADAM,F32": ([UNALIGNED, RELAXED, APPROXIMATE], SLOW_OR_RACY),
+    "gfx942,SINGLE,ADAM,F32": ([UNALIGNED, RELAXED], SLOW_OR_RACY - {"inexact arithmetic"}),
+    "gfx942,APPLY,SGD,F32": ([FLUSHED], {"inexact arithmetic"}),
+    "sm_80,SINGLE,SGD,F64": ([CRAMPED, NARROWED], {"spills", "fp32 scalars"}),
+    "sm_80,SINGLE,ADAPTIVE,F32": ([LITERAL], {"fp32 scalars"}),
+}
+
+
+@pytest.mark.parametrize("variant", PLANTED)
+def test_planted_faults_are_found(variant, tmp_path):
+    edits, faults = PLANTED[variant]
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    package = tmp_path / "sgdhess_fused"
+    shutil.copytree(Path(sgdhess_fused.__file__).parent, package, ignore=ignored)
+    for name, old, new in edits:
+        source = (package / name).read_text(encoding="utf-8")
+        assert source.count(old) == 1
+        (package / name).write_text(source.replace(old, new), encoding="utf-8")
+    [report] = run_compiled(
+        Path(__file__).with_name("triton_machine_code.py"), variant, PYTHONPATH=tmp_path
+    )
+    if FLUSHED in edits and not report["inexact"] and version("triton").startswith("3.8."):
+        pytest.xfail("Triton 3.8 keeps AMD's denormals even when allowed to flush them")
+    assert faults <= set(report["faults"])

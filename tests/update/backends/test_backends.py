@@ -1,0 +1,106 @@
+"""The choice of a backend, and `python -m sgdhess_fused`."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from training import build, corrected, drop_in, given_steps, network, parameters, train
+
+from sgdhess_fused import SGDHess, selfcheck
+from sgdhess_fused.update import backends
+from sgdhess_fused.update.backends import extension, fused, native
+
+
+@pytest.fixture
+def without_extension(monkeypatch):
+    monkeypatch.setattr(extension, "load", lambda: extension.Extension(problem="no compiler"))
+    backends._warn_once.cache_clear()
+
+
+def test_auto_takes_native_on_the_cpu():
+    assert SGDHess(parameters()).backend == "native"
+
+
+def test_a_named_backend_that_cannot_run_says_why(without_extension):
+    with pytest.raises(RuntimeError, match=r"native.*cannot run on cpu: no compiler"):
+        SGDHess(parameters(), backend="native")
+
+
+def test_auto_warns_once_when_it_falls_to_the_reference(without_extension):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            given_steps(optimizer := SGDHess(parameters()), 2)
+        given_steps(SGDHess(parameters(), backend="reference"), 1)
+    assert optimizer.backend == "reference"
+    assert ["no compiler" in str(warning.message) for warning in caught] == [True]
+
+
+def test_an_unknown_instruction_set(monkeypatch):
+    monkeypatch.setenv(native.INSTRUCTION_SET, "avx9")
+    with pytest.raises(RuntimeError, match=r"avx9.*baseline"):
+        SGDHess(parameters(), backend="native")
+
+
+def test_an_extension_older_than_its_sources_is_not_loaded(tmp_path, monkeypatch):
+    (tmp_path / "csrc").mkdir()
+    (tmp_path / "csrc" / "layout.h").write_text("// changed")
+    (package := tmp_path / "sgdhess_fused").mkdir()
+    (package / "build_report.json").write_text(json.dumps(extension.load().report))
+    monkeypatch.setattr(extension, "PACKAGE", package)
+    assert "has changed since" in extension.load.__wrapped__().problem
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "count"),
+    [
+        ("plain", {}, 1),
+        ("adaptive", {}, 1),
+        ("adam", {}, 1),
+        ("clipped", {}, 2),
+        ("normalized", {}, 2),
+        ("clipped", dict(skip_nonfinite=True), 2),
+    ],
+)
+def test_a_step_is_one_sweep_or_two_and_allocates_nothing(case, options, count, monkeypatch):
+    optimizer = build(case, parameters([(1000,)] * 300), backend="native", **options)
+    given_steps(optimizer, 2)
+    sweeps, sweep = [], native.Runner.sweep
+    monkeypatch.setattr(native.Runner, "sweep", lambda *a: (sweeps.append(a[1]), sweep(*a)))
+    hvps = optimizer.displacements()
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        optimizer.step(hvps=hvps)
+    assert len(sweeps) == count
+    assert not any(event.cpu_memory_usage for event in profiler.events())
+
+
+@pytest.mark.parametrize(
+    ("way", "phase"), [(corrected, "correct"), (corrected, "directions"), (drop_in, "product")]
+)
+def test_the_phases_have_names_in_the_profiler(way, phase):
+    optimizer = build("plain", (model := network()).parameters())
+    with torch.profiler.profile() as profiler:
+        train(model, optimizer, range(2), way)
+    names = {event.name for event in profiler.events()}
+    assert {f"sgdhess::{name}" for name in (phase, "prepare", "update")} <= names
+
+
+@pytest.fixture
+def only_native(monkeypatch):
+    monkeypatch.setattr(backends.module("triton"), "problem", lambda device: "left out here")
+
+
+def test_the_self_check_lists_each_backend(only_native, capsys):
+    assert selfcheck.main() == 0
+    report = capsys.readouterr().out
+    assert "native     ok, matches the reference" in report
+    assert "triton     missing: left out here" in report
+
+
+def test_the_self_check_fails_on_a_mismatch(only_native, capsys, monkeypatch):
+    monkeypatch.setattr(
+        fused, "sweeps_of", lambda step: (fused.Sweep.SINGLE, None)
+    )  # loses the clip
+    assert selfcheck.main() == 1
+    assert "MISMATCH: SGDHess" in capsys.readouterr().out

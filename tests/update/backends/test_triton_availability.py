@@ -1,0 +1,90 @@
+"""The Triton backend says why it cannot run."""
+
+import contextlib
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from triton_steps import interpreted
+
+from sgdhess_fused import SGDHess
+from sgdhess_fused.update.backends import triton as backend
+
+triton = pytest.importorskip("triton")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    """A process that imported Triton without TRITON_INTERPRET."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(triton.language, "sum", object.__new__(triton.JITFunction))
+
+
+@pytest.fixture
+def gpu(monkeypatch, compiling):
+    """A GPU whose driver Triton cannot reach."""
+
+    def fail():
+        raise OSError("no libcuda")
+
+    card = SimpleNamespace(capability=(9, 0))
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card.capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_target=fail))
+    monkeypatch.setattr(triton.runtime, "driver", driver)
+    monkeypatch.setattr(backend, "_gpu_problem", backend._gpu_problem.__wrapped__)
+    return card
+
+
+def test_no_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "does not import" in backend.why_unavailable(GPU)
+
+
+def test_an_old_triton(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.5.1+git0add68")
+    assert "3.6 or later" in backend.why_unavailable(GPU)
+
+
+def test_another_kind_of_device():
+    assert "NVIDIA and AMD" in backend.why_unavailable(torch.device("mps"))
+
+
+def test_cpu_tensors_without_the_interpreter(compiling):
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+        SGDHess([torch.zeros(1, requires_grad=True)], backend="triton")
+
+
+def test_the_interpreter_asked_for_too_late(compiling, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert "before Python starts" in backend.why_unavailable(CPU)
+
+
+@interpreted
+def test_gpu_tensors_under_the_interpreter(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert "unset TRITON_INTERPRET" in backend.why_unavailable(GPU)
+
+
+def test_an_old_card(gpu):
+    gpu.capability = (7, 5)
+    assert "8.0 or later, which the Tesla T4 lacks" in backend.why_unavailable(GPU)
+
+
+def test_no_c_compiler(gpu, monkeypatch, tmp_path):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "finds no gcc or clang" in backend.why_unavailable(GPU)
+
+
+def test_no_python_headers(gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.setattr(backend.sysconfig, "get_path", lambda _: tmp_path)
+    assert "Python.h" in backend.why_unavailable(GPU)
+    (tmp_path / "Python.h").touch()
+    assert "no libcuda" in backend.why_unavailable(GPU)

@@ -27,13 +27,15 @@ struct Records {
     const int64_t bytes = view.size * view.itemsize;
     count = bytes / int64_t(sizeof(Record));
     if (bytes % sizeof(Record) != 0) {
-      throw std::invalid_argument("the extension does not match the package: reinstall sgdhess_fused");
+      throw std::invalid_argument(
+          "the extension does not match the package: reinstall sgdhess_fused");
     }
   }
 };
 
 template <class Run>
-void with_work(const py::buffer& step, const py::buffer& groups, const py::buffer& tensors, Run run) {
+void with_work(const py::buffer& step, const py::buffer& groups, const py::buffer& tensors,
+               Run run) {
   const Records<Step> steps(step);
   const Records<Group> group_records(groups);
   const Records<Tensor> tensor_records(tensors);
@@ -46,22 +48,26 @@ void with_work(const py::buffer& step, const py::buffer& groups, const py::buffe
 
 PYBIND11_MODULE(_native, module) {
   module.def("cpu_instruction_sets", cpu_instruction_sets);
-  module.def("sweep_cpu", [](const py::buffer& step, const py::buffer& groups,
-                             const py::buffer& tensors, const std::string& instruction_set, int threads) {
-    with_work(step, groups, tensors, [&](const Work& work) { sweep_cpu(work, instruction_set, threads); });
-  });
+  module.def("sweep_cpu",
+             [](const py::buffer& step, const py::buffer& groups, const py::buffer& tensors,
+                const std::string& instruction_set, int threads) {
+               with_work(step, groups, tensors,
+                         [&](const Work& work) { sweep_cpu(work, instruction_set, threads); });
+             });
 
 #if defined(SGDHESS_WITH_CUDA)
-  module.def("cuda_problem", cuda_problem);
+  module.def("why_cuda_unavailable", why_cuda_unavailable);
   module.def("cuda_scratch_bytes", [](const py::buffer& tensors) {
     const Records<Tensor> records(tensors);
     return scratch_bytes(records.data, records.count);
   });
-  module.def("sweep_cuda", [](const py::buffer& step, const py::buffer& groups,
-                              const py::buffer& tensors, uintptr_t scratch, int device, uintptr_t stream) {
-    with_work(step, groups, tensors, [&](const Work& work) {
-      sweep_cuda(work, reinterpret_cast<Scratch*>(scratch), device, reinterpret_cast<void*>(stream));
-    });
-  });
+  module.def("sweep_cuda",
+             [](const py::buffer& step, const py::buffer& groups, const py::buffer& tensors,
+                uintptr_t scratch, int device, uintptr_t stream) {
+               with_work(step, groups, tensors, [&](const Work& work) {
+                 sweep_cuda(work, reinterpret_cast<Scratch*>(scratch), device,
+                            reinterpret_cast<void*>(stream));
+               });
+             });
 #endif
 }

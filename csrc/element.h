@@ -1,7 +1,7 @@
 // The element half of the rules, for the CPU and the GPU alike. It knows nothing of indexing.
 //
 // `Io` is one vector's worth of elements at one offset:
-//   Value                 Real in each lane, with + − × ÷
+//   Value                 a vector of Real, with + − × ÷
 //   load(base, wanted)    the stored bits; zeros, and no access, if not wanted or past the end
 //   store(base, bits)
 //   widen(bits), narrow<Stored>(value), sqrt(value)
@@ -14,7 +14,7 @@ namespace sgdhess {
 
 // The weights with their Kahan compensation, if any.
 template <class T, class Io>
-struct Position {
+struct Weights {
   using Weight = typename T::Weight;
   using Value = typename Io::Value;
   using Bits = typename Io::template Bits<Weight>;
@@ -24,7 +24,7 @@ struct Position {
   Bits weight_bits;
   Bits compensation_bits;
 
-  SGDHESS_INLINE Position(const Io& io, const Buffers& b, bool read, bool moved)
+  SGDHESS_INLINE Weights(const Io& io, const Buffers& b, bool read, bool moved)
       : weight(static_cast<Weight*>(b.weight)),
         compensation(sizeof(Weight) == 2 ? static_cast<Weight*>(b.compensation) : nullptr),
         weight_bits(io.load(weight, read || moved)),
@@ -52,19 +52,20 @@ struct MomentumElement {
     using Real = typename T::Real;
     using Grad = typename T::Grad;
     using Value = typename Io::Value;
-    constexpr bool mixes = sweep != Sweep::apply;
-    constexpr bool steps = sweep != Sweep::accumulate && sweep != Sweep::measure;
+    constexpr bool updates_momentum = sweep != Sweep::apply;
+    constexpr bool moves_weights = sweep != Sweep::accumulate && sweep != Sweep::measure;
 
     Real* const momentum = static_cast<Real*>(b.momentum);
     Real* const stored_direction = static_cast<Real*>(b.second);
-    const bool corrects = mixes && b.hvp && c.hessian != 0;
-    const bool decays = mixes && c.decay != 0;
-    // The last lead lies along the last direction, so it goes in the sweep that overwrites that.
-    const bool retreats = mixes && sweep != Sweep::measure && c.retreat != 0;
+    const bool reads_hvp = updates_momentum && b.hvp && c.hvp_coef != 0;
+    const bool decays = updates_momentum && c.weight_decay != 0;
+    // The last offset lies along the last direction, so the sweep that overwrites that undoes it.
+    const bool undoes_lookahead =
+        updates_momentum && sweep != Sweep::measure && c.last_lookahead_scale != 0;
 
-    const Position<T, Io> x(io, b, decays, steps || retreats);
-    const auto g_bits = io.load(static_cast<const Grad*>(b.grad), mixes);
-    const auto h_bits = io.load(static_cast<const Grad*>(b.hvp), corrects);
+    const Weights<T, Io> x(io, b, decays, moves_weights || undoes_lookahead);
+    const auto g_bits = io.load(static_cast<const Grad*>(b.grad), updates_momentum);
+    const auto h_bits = io.load(static_cast<const Grad*>(b.hvp), reads_hvp);
     const auto m_bits = io.load(momentum, true);
     const auto direction_bits = io.load(stored_direction, stored_direction != nullptr);
 
@@ -72,31 +73,31 @@ struct MomentumElement {
     Value direction = stored_direction ? Io::widen(direction_bits) : m;
     const Value last_direction = direction;
 
-    if constexpr (mixes) {
-      Value g = c.unscale * Io::widen(g_bits);
-      if (sweep != Sweep::update && c.sums_g) g_squares.add(g);
-      m = c.keep * m + c.take * g;
-      if (corrects) m = m + c.hessian * Io::widen(h_bits);
+    if constexpr (updates_momentum) {
+      Value g = c.inv_scale * Io::widen(g_bits);
+      if (sweep != Sweep::update && c.sums_gradient) g_squares.add(g);
+      m = c.momentum_coef * m + c.grad_coef * g;
+      if (reads_hvp) m = m + c.hvp_coef * Io::widen(h_bits);
       if (decays) {
-        m = m + (c.pull * x.value() + c.drift * last_direction);
-        g = g + c.decay * x.value();
+        m = m + (c.weight_coef * x.value() + c.decay_hvp_coef * last_direction);
+        g = g + c.weight_decay * x.value();
       }
-      if constexpr (!steps) m_squares.add(m);
-      direction = c.ahead_g * g;
+      if constexpr (!moves_weights) m_squares.add(m);
+      direction = c.direction_grad_coef * g;
     }
 
-    if constexpr (steps) {
+    if constexpr (moves_weights) {
       if constexpr (sweep != Sweep::single) m = c.clip * m;
-      direction = stored_direction ? direction + c.ahead_m * m : m;
-      Value delta = c.stride * direction;
-      if (retreats) delta = delta - c.retreat * last_direction;
+      direction = stored_direction ? direction + c.direction_momentum_coef * m : m;
+      Value delta = c.step_size * direction;
+      if (undoes_lookahead) delta = delta - c.last_lookahead_scale * last_direction;
       x.move(io, delta);
-    } else if (retreats) {
-      x.move(io, -c.retreat * last_direction);
+    } else if (undoes_lookahead) {
+      x.move(io, -c.last_lookahead_scale * last_direction);
     }
 
     if constexpr (sweep != Sweep::measure) {
-      if (mixes || c.clip != 1) io.store(momentum, Io::template narrow<Real>(m));
+      if (updates_momentum || c.clip != 1) io.store(momentum, Io::template narrow<Real>(m));
       if (stored_direction) io.store(stored_direction, Io::template narrow<Real>(direction));
     }
   }
@@ -111,36 +112,37 @@ struct AdamElement {
     using Real = typename T::Real;
     using Grad = typename T::Grad;
     using Value = typename Io::Value;
-    constexpr bool steps = sweep != Sweep::measure;
+    constexpr bool moves_weights = sweep != Sweep::measure;
 
     Real* const momentum = static_cast<Real*>(b.momentum);
     Real* const variance = static_cast<Real*>(b.second);
-    const bool corrects = b.hvp && c.hessian != 0;
+    const bool reads_hvp = b.hvp && c.hvp_coef != 0;
 
-    const Position<T, Io> x(io, b, false, steps);
+    const Weights<T, Io> x(io, b, false, moves_weights);
     const auto g_bits = io.load(static_cast<const Grad*>(b.grad), true);
-    const auto h_bits = io.load(static_cast<const Grad*>(b.hvp), corrects);
+    const auto h_bits = io.load(static_cast<const Grad*>(b.hvp), reads_hvp);
     const auto m_bits = io.load(momentum, true);
     const auto v_bits = io.load(variance, true);
 
-    Value u = c.unscale * Io::widen(g_bits);
-    if (corrects) u = u + c.hessian * Io::widen(h_bits);
+    Value u = c.inv_scale * Io::widen(g_bits);
+    if (reads_hvp) u = u + c.hvp_coef * Io::widen(h_bits);
     const Value last_m = Io::widen(m_bits), last_v = Io::widen(v_bits);
-    const Value m = c.keep * last_m + c.take * u;
-    const Value v = c.keep_v * last_v + (c.take_v * u) * u;
+    const Value m = c.momentum_coef * last_m + c.grad_coef * u;
+    const Value v = c.beta2 * last_v + (c.one_minus_beta2 * u) * u;
 
-    if constexpr (!steps) {
+    if constexpr (!moves_weights) {
       m_squares.add(m);
       v_squares.add(v);
     } else {
-      Value delta = c.stride * (m / (Io::sqrt(v) + c.eps));
+      Value delta = c.step_size * (m / (Io::sqrt(v) + c.eps));
       Value iterate = x.value();
-      if (c.retreat != 0) {
-        const Value lead = c.retreat * (last_m / (Io::sqrt(last_v) + c.last_eps));
-        delta = delta - lead;
-        iterate = iterate - lead;
+      if (c.last_lookahead_scale != 0) {
+        const Value lookahead_offset =
+            c.last_lookahead_scale * (last_m / (Io::sqrt(last_v) + c.last_eps));
+        delta = delta - lookahead_offset;
+        iterate = iterate - lookahead_offset;
       }
-      x.move(io, delta - c.decay * iterate);
+      x.move(io, delta - c.weight_decay * iterate);
       io.store(momentum, Io::template narrow<Real>(m));
       io.store(variance, Io::template narrow<Real>(v));
     }

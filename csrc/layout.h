@@ -1,5 +1,5 @@
-// The plain data that crosses from Python. `sgdhess_fused/backends/table.py` packs these records
-// and `sgdhess_fused/ledger.py` owns the ledger; docs/architecture.md says what each field means.
+// The plain data that crosses from Python. In sgdhess_fused/update/, `backends/table.py` packs
+// these records and `scalars.py` owns the device scalars.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,9 @@ enum class Sweep : int64_t {
   update,      // the whole step, given the sums
 };
 
-SGDHESS_INLINE bool sums_up(Sweep sweep) { return sweep != Sweep::apply && sweep != Sweep::update; }
+SGDHESS_INLINE bool computes_sums(Sweep sweep) {
+  return sweep != Sweep::apply && sweep != Sweep::update;
+}
 
 SGDHESS_INLINE bool ends_step(Sweep sweep) {
   return sweep != Sweep::accumulate && sweep != Sweep::measure;
@@ -43,17 +45,17 @@ struct Sums {
 };
 
 // Device scalars of one parameter.
-struct Row {
-  double step;        // steps taken
-  double step_scale;  // d = step_scale × direction
-  double lead_scale;  // the weights rest lead_scale × direction ahead of the iterate
-  double step_eps;    // Adam's direction is m / (√v + step_eps)
+struct ParamScalars {
+  double step;             // steps taken
+  double step_scale;       // d = step_scale × direction
+  double lookahead_scale;  // the weights rest lookahead_scale × direction ahead of the iterate
+  double step_eps;         // Adam's direction is m / (√v + step_eps)
   double eta;
   double alpha;
 };
 
-// Device scalars of the whole optimizer. The rows follow it in memory.
-struct Ledger {
+// Device scalars of the whole optimizer. A row of ParamScalars for each parameter follows it.
+struct GlobalScalars {
   Sums sums;
   double past_squared_norms;  // Σ G² up to two steps ago
   double last_squared_norm;
@@ -62,23 +64,25 @@ struct Ledger {
   double clip_factor;
 };
 
-SGDHESS_INLINE Row* rows_of(Ledger* ledger) { return reinterpret_cast<Row*>(ledger + 1); }
+SGDHESS_INLINE ParamScalars* param_scalars(GlobalScalars* scalars) {
+  return reinterpret_cast<ParamScalars*>(scalars + 1);
+}
 
 // Inputs that are known only on the device.
-struct Signals {
+struct DeviceInputs {
   double grad_scale;
   double hvp_scale;
   double found_inf;
-  double may_be_blank;  // a first step at lr 0, which leaves no trace if g is zero too
-  double squared_norm;  // G², if the step is folded
+  double may_be_state_init;  // a first step at lr 0, which leaves no trace if g is zero too
+  double squared_norm;       // G², if grad_is_corrected
 };
 
 struct Step {
-  Ledger* ledger;
-  const Signals* signals;
+  GlobalScalars* scalars;
+  const DeviceInputs* inputs;
   Rule rule;
   Sweep sweep;
-  int64_t folded;  // g already holds g + c·h
+  int64_t grad_is_corrected;  // g already holds g + c·h
   int64_t lookahead;
   int64_t skip_nonfinite;
   double max_norm;  // infinite for none
@@ -86,9 +90,9 @@ struct Step {
 
 struct Group {
   double lr;
-  double keep;  // the weight of m
-  double take;  // the weight of g
-  double decay;
+  double momentum_coef;  // the weight of m
+  double grad_coef;      // the weight of g
+  double weight_decay;
   double correction;
   double sign;
   double nesterov;
@@ -113,7 +117,7 @@ struct Buffers {
 struct Tensor {
   Buffers buffers;
   int64_t numel;  // 0 if not active
-  int64_t row;
+  int64_t row;    // of its ParamScalars
   int64_t group;
   Format format;
   int64_t active;    // it has a gradient

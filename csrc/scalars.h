@@ -1,5 +1,5 @@
-// The scalar half of the rules, for the CPU and the GPU alike: from options and the ledger to the
-// coefficients of a sweep, and from a finished step back to the ledger. All of it is in fp64.
+// The scalar half of the rules, for the CPU and the GPU alike: from options and device scalars to
+// the coefficients of a sweep, and from a finished step to new scalars. All of it is in fp64.
 #pragma once
 
 #include <float.h>
@@ -9,29 +9,29 @@
 
 namespace sgdhess {
 
-// A folded gradient divides h by the weight of g, so that weight cannot be zero. This one is
-// below rounding. `sgdhess_fused/plan.py` has its twin.
-constexpr double kLeastTake = 0x1p-50;
+// A corrected gradient divides h by the weight of g, so that weight cannot be zero. This one is
+// below rounding. `sgdhess_fused/update/plan.py` has its twin.
+constexpr double kMinGradCoef = 0x1p-50;
 
-// What the sums decide for the whole step. Before they are known, only the signals count.
-struct Verdict {
+// What the sums decide for the whole step. Before they are known, only the inputs count.
+struct Decision {
   bool overflow;
   bool skip;
   double norm;  // ‖m‖ before the clip
   double clip;
 };
 
-SGDHESS_INLINE Verdict judge(const Step& step) {
-  const bool overflow = step.signals->found_inf != 0;
-  Verdict verdict{overflow, overflow, 0, 1};
-  if (sums_up(step.sweep)) return verdict;
+SGDHESS_INLINE Decision decide(const Step& step) {
+  const bool overflow = step.inputs->found_inf != 0;
+  Decision decision{overflow, overflow, 0, 1};
+  if (computes_sums(step.sweep)) return decision;
 
-  const Sums sums = step.ledger->sums;
-  if (step.skip_nonfinite && !(sums.momentum + sums.gradient <= DBL_MAX)) verdict.overflow = true;
-  verdict.skip = verdict.overflow || (step.signals->may_be_blank != 0 && sums.gradient == 0);
-  verdict.norm = sqrt(sums.momentum);
-  if (verdict.norm > step.max_norm) verdict.clip = step.max_norm / verdict.norm;
-  return verdict;
+  const Sums sums = step.scalars->sums;
+  if (step.skip_nonfinite && !(sums.momentum + sums.gradient <= DBL_MAX)) decision.overflow = true;
+  decision.skip = decision.overflow || (step.inputs->may_be_state_init != 0 && sums.gradient == 0);
+  decision.norm = sqrt(sums.momentum);
+  if (decision.norm > step.max_norm) decision.clip = step.max_norm / decision.norm;
+  return decision;
 }
 
 SGDHESS_INLINE double learning_rate(const Group& group) {
@@ -47,25 +47,26 @@ SGDHESS_INLINE double within_range(double scale) {
   return scale < least ? least : scale;
 }
 
-// A parameter's row as this step will leave it.
+// A parameter's scalars as this step will leave them.
 template <class Real>
-SGDHESS_INLINE Row advance(const Step& step, const Group& group, const Verdict& verdict,
-                           const Row& row) {
-  Row next{row.step + 1, 0, 0, 0, learning_rate(group), group.take};
+SGDHESS_INLINE ParamScalars next_scalars(const Step& step, const Group& group,
+                                         const Decision& decision, const ParamScalars& last) {
+  ParamScalars next{last.step + 1, 0, 0, 0, learning_rate(group), group.grad_coef};
   if (step.rule == Rule::adaptive) {
-    next.eta /= cbrt(group.w + step.ledger->past_squared_norms);
-    next.alpha = fmin(1.0, 2 * group.K * row.eta * next.eta);
+    next.eta /= cbrt(group.w + step.scalars->past_squared_norms);
+    next.alpha = fmin(1.0, 2 * group.K * last.eta * next.eta);
   }
   double scale = -next.eta;
-  if (step.rule == Rule::normalized) scale = verdict.norm == 0 ? 0 : scale / verdict.norm;
+  if (step.rule == Rule::normalized) scale = decision.norm == 0 ? 0 : scale / decision.norm;
   if (step.rule == Rule::adam) {
     const double root = sqrt(1 - pow(group.beta2, next.step));
-    scale *= root / (1 - pow(group.keep, next.step));
+    scale *= root / (1 - pow(group.momentum_coef, next.step));
     next.step_eps = group.eps * root;
   }
   next.step_scale = within_range<Real>(scale);
   if (step.lookahead) {
-    next.lead_scale = within_range<Real>(group.correction * group.keep / group.take * scale);
+    next.lookahead_scale =
+        within_range<Real>(group.correction * group.momentum_coef / group.grad_coef * scale);
   }
   return next;
 }
@@ -73,75 +74,82 @@ SGDHESS_INLINE Row advance(const Step& step, const Group& group, const Verdict& 
 // The numbers that `element.h` multiplies by. It does not read an operand whose weight is zero.
 template <class Real>
 struct Coefficients {
-  Real unscale;    // from .grad to g
-  Real keep;       // weight of m
-  Real take;       // weight of g
-  Real hessian;    // weight of h: in m, or under Adam in u
-  Real decay;      // λ; under Adam lr·λ
-  Real pull;       // weight of x in m
-  Real drift;      // weight of the last direction in m: the decay's own Hessian term
+  Real inv_scale;       // from .grad to g
+  Real momentum_coef;   // weight of the last m in m
+  Real grad_coef;       // weight of g in m
+  Real hvp_coef;        // weight of h: in m, or under Adam in u
+  Real weight_decay;    // λ; under Adam lr·λ
+  Real weight_coef;     // weight of x in m: the decay's gradient
+  Real decay_hvp_coef;  // weight of the last direction in m: the decay's Hessian term
   Real clip;
-  Real ahead_g;    // a stored direction is ahead_g·g + ahead_m·m
-  Real ahead_m;
-  Real stride;     // x += stride × direction
-  Real retreat;    // x −= retreat × last direction
-  Real keep_v;
-  Real take_v;
+  Real direction_grad_coef;      // weight of g in a stored direction
+  Real direction_momentum_coef;  // weight of m in a stored direction
+  Real step_size;                // x += step_size × direction
+  Real last_lookahead_scale;     // x −= last_lookahead_scale × last direction
+  Real beta2;
+  Real one_minus_beta2;
   Real eps;
   Real last_eps;
-  bool sums_g;     // someone will read ‖g‖²
+  bool sums_gradient;  // someone will read ‖g‖²
 };
 
 template <class Real>
-SGDHESS_INLINE Coefficients<Real> resolve(const Step& step, const Group& group,
-                                          const Verdict& verdict, const Row& row) {
-  const Row next = advance<Real>(step, group, verdict, row);
+SGDHESS_INLINE Coefficients<Real> make_coefficients(const Step& step, const Group& group,
+                                                    const Decision& decision,
+                                                    const ParamScalars& last) {
+  const ParamScalars next = next_scalars<Real>(step, group, decision, last);
   const bool adam = step.rule == Rule::adam;
-  const bool starts = row.step == 0 && !adam;
-  const double take = starts ? 1 : next.alpha;
-  const double keep = starts ? 0 : step.rule == Rule::adaptive ? 1 - take : group.keep;
-  const double carry = step.lookahead ? 0 : group.correction * keep;
+  const bool is_first_step = last.step == 0 && !adam;
+  const double grad_coef = is_first_step ? 1 : next.alpha;
+  const double momentum_coef = is_first_step                 ? 0
+                               : step.rule == Rule::adaptive ? 1 - grad_coef
+                                                             : group.momentum_coef;
+  const double hvp_coef = step.lookahead ? 0 : group.correction * momentum_coef;
 
   Coefficients<Real> c;
-  c.unscale = Real(group.sign / step.signals->grad_scale);
-  c.keep = Real(keep);
-  c.take = Real(step.folded ? fmax(take, kLeastTake) : take);
-  c.hessian = Real(group.sign / step.signals->hvp_scale * (adam ? carry / take : carry));
-  c.decay = Real(adam ? next.eta * group.decay : group.decay);
-  c.pull = Real(take * group.decay);
-  c.drift = Real(carry * group.decay * row.step_scale);
-  c.clip = Real(verdict.clip);
-  c.ahead_g = Real(group.nesterov);
-  c.ahead_m = Real(group.nesterov != 0 ? group.keep : 1);
-  c.stride = Real(next.step_scale + next.lead_scale);
-  c.retreat = Real(row.lead_scale);
-  c.keep_v = Real(group.beta2);
-  c.take_v = Real(1 - group.beta2);
+  c.inv_scale = Real(group.sign / step.inputs->grad_scale);
+  c.momentum_coef = Real(momentum_coef);
+  c.grad_coef = Real(step.grad_is_corrected ? fmax(grad_coef, kMinGradCoef) : grad_coef);
+  c.hvp_coef = Real(group.sign / step.inputs->hvp_scale * (adam ? hvp_coef / grad_coef : hvp_coef));
+  c.weight_decay = Real(adam ? next.eta * group.weight_decay : group.weight_decay);
+  c.weight_coef = Real(grad_coef * group.weight_decay);
+  c.decay_hvp_coef = Real(hvp_coef * group.weight_decay * last.step_scale);
+  c.clip = Real(decision.clip);
+  c.direction_grad_coef = Real(group.nesterov);
+  c.direction_momentum_coef = Real(group.nesterov != 0 ? group.momentum_coef : 1);
+  c.step_size = Real(next.step_scale + next.lookahead_scale);
+  c.last_lookahead_scale = Real(last.lookahead_scale);
+  c.beta2 = Real(group.beta2);
+  c.one_minus_beta2 = Real(1 - group.beta2);
   c.eps = Real(next.step_eps);
-  c.last_eps = Real(row.step_eps);
-  c.sums_g = step.sweep == Sweep::measure || (step.rule == Rule::adaptive && !step.folded);
+  c.last_eps = Real(last.step_eps);
+  c.sums_gradient =
+      step.sweep == Sweep::measure || (step.rule == Rule::adaptive && !step.grad_is_corrected);
   return c;
 }
 
-// Call once nothing reads the row any more, and before commit_step.
+// Call once nothing reads `scalars` any more, and before commit_global_scalars.
 template <class Real>
-SGDHESS_INLINE void commit_row(const Step& step, const Group& group, const Verdict& verdict,
-                               bool active, Row& row) {
-  if (verdict.skip) return;
-  const Row next = advance<Real>(step, group, verdict, row);
+SGDHESS_INLINE void commit_param_scalars(const Step& step, const Group& group,
+                                         const Decision& decision, bool active,
+                                         ParamScalars& scalars) {
+  if (decision.skip) return;
+  const ParamScalars next = next_scalars<Real>(step, group, decision, scalars);
   // A parameter that was passed over made no step, but its group's η went on.
-  row = active ? next : Row{row.step, 0, row.lead_scale, row.step_eps, next.eta, next.alpha};
+  scalars = active ? next : ParamScalars{scalars.step,     0,        scalars.lookahead_scale,
+                                         scalars.step_eps, next.eta, next.alpha};
 }
 
-SGDHESS_INLINE void commit_step(const Step& step, const Verdict& verdict) {
-  Ledger& ledger = *step.ledger;
-  if (verdict.overflow) ledger.skips += 1;
-  if (verdict.skip) return;
-  ledger.momentum_norm = sqrt(ledger.sums.momentum);
-  ledger.clip_factor = verdict.clip;
+SGDHESS_INLINE void commit_global_scalars(const Step& step, const Decision& decision) {
+  GlobalScalars& scalars = *step.scalars;
+  if (decision.overflow) scalars.skips += 1;
+  if (decision.skip) return;
+  scalars.momentum_norm = sqrt(scalars.sums.momentum);
+  scalars.clip_factor = decision.clip;
   if (step.rule == Rule::adaptive) {
-    ledger.past_squared_norms += ledger.last_squared_norm;
-    ledger.last_squared_norm = step.folded ? step.signals->squared_norm : ledger.sums.gradient;
+    scalars.past_squared_norms += scalars.last_squared_norm;
+    scalars.last_squared_norm =
+        step.grad_is_corrected ? step.inputs->squared_norm : scalars.sums.gradient;
   }
 }
 

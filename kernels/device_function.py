@@ -6,7 +6,7 @@ from typing import Any
 import triton
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def device_function(function: Callable[..., Any]) -> Any:
     """`triton.jit`, less the interpreter's patching of the whole language at every call.
 
     The kernel's launch has patched it already, and doing so at each call is slow.

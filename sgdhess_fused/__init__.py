@@ -1,5 +1,7 @@
 """Hessian-corrected momentum for PyTorch, with fused multi-tensor kernels."""
 
+import sys
+
 from sgdhess_fused import theory
 from sgdhess_fused.distributed.shard.model import shard
 from sgdhess_fused.hessian.checkpoint import checkpoint
@@ -28,3 +30,9 @@ __all__ = [
     "twice_differentiable",
     "verify_hvp",
 ]
+
+# A sharded model that was pickled whole names its hooks by the module that first held them.
+for _module in ("", ".gathering"):
+    sys.modules[f"{__name__}.zero3{_module}"] = sys.modules[
+        f"{__name__}.distributed.shard{_module}"
+    ]

@@ -1,19 +1,4 @@
-"""The settings under which the paper's theorems hold, from the constants of a problem.
-
-Each function returns keyword arguments. The constants are:
-
-    L        the gradient is L-Lipschitz
-    rho      the Hessian is ρ-Lipschitz
-    sigma_G  the standard deviation of the gradient's noise
-    sigma_H  the same for H·v, at ‖v‖ = 1
-    G        a bound on the gradient's norm
-    Delta    f(x₁) − inf f
-    T        the number of steps
-
-Example:
-    >>> normalized(L=1, rho=0, sigma_G=1, sigma_H=0, Delta=1, T=1000)["momentum"]
-    0.99
-"""
+"""The settings under which the paper's theorems hold, from the constants of a problem."""
 
 import math
 
@@ -36,7 +21,24 @@ def _K(G: float, rho: float, noise: float) -> float:
 
 
 def clipped(*, L: float, rho: float, sigma_H: float, G: float) -> dict[str, float]:
-    """Algorithm 1: `CubeRootSchedule(SGDHess(params, max_norm=G), **clipped(...))`."""
+    """C and K for Algorithm 1, which is `CubeRootSchedule` on `SGDHess(params, max_norm=G)`::
+
+        K = 2G²ρ²/(√(4σ_H⁴ + ρ²G²) − 2σ_H²)
+        C = max(√(2K), 4L)
+
+    Args:
+        L: the gradient is L-Lipschitz.
+        rho: ρ; the Hessian is ρ-Lipschitz.
+        sigma_H: σ_H, the standard deviation of the noise in H·v, at ‖v‖ = 1.
+        G: a bound on the gradient's norm.
+
+    Raises:
+        ValueError: a constant is negative or not finite, G is 0, or rho and sigma_H are both 0.
+
+    Example:
+        >>> theory.clipped(L=1.0, rho=1.0, sigma_H=0.0, G=1.0)
+        {'C': 4.0, 'K': 2.0}
+    """
     _check({"G": G}, {"L": L, "rho": rho, "sigma_H": sigma_H})
     K = _K(G, rho, 2 * sigma_H**2)
     return {"C": max(math.sqrt(2 * K), 4 * L), "K": K}
@@ -45,7 +47,26 @@ def clipped(*, L: float, rho: float, sigma_H: float, G: float) -> dict[str, floa
 def normalized(
     *, L: float, rho: float, sigma_G: float, sigma_H: float, Delta: float, T: int
 ) -> dict[str, float]:
-    """Algorithm 2: `NormalizedSGDHess(params, **normalized(...))`. Its α is 1 − momentum."""
+    """lr and momentum = 1 − α for Algorithm 2, which is `NormalizedSGDHess`::
+
+        α = min(1, max(T^−⅔, Δ^⅘·ρ^⅖/(T^⅘·σ_G^(6/5)), (2Δσ_H)^⅔/(T^⅔·σ_G^(4/3))))
+        lr = min(√(2Δ)·α^¼/√(T(L√α + 4σ_H)), (Δα/(ρT))^⅓)
+
+    Args:
+        L: the gradient is L-Lipschitz.
+        rho: ρ; the Hessian is ρ-Lipschitz.
+        sigma_G: σ_G, the standard deviation of the gradient's noise.
+        sigma_H: σ_H, the standard deviation of the noise in H·v, at ‖v‖ = 1.
+        Delta: Δ = f(x₁) − inf f.
+        T: the number of steps.
+
+    Raises:
+        ValueError: a constant is negative or not finite, or L, Delta or T is 0.
+
+    Example:
+        >>> theory.normalized(L=1, rho=0, sigma_G=1, sigma_H=0, Delta=1, T=1000)["momentum"]
+        0.99
+    """
     _check({"L": L, "Delta": Delta, "T": T}, {"rho": rho, "sigma_G": sigma_G, "sigma_H": sigma_H})
     alpha = 1.0  # without noise there is nothing to average
     if sigma_G > 0:
@@ -59,7 +80,25 @@ def normalized(
 
 
 def adaptive(*, L: float, rho: float, sigma_H: float, G: float) -> dict[str, float]:
-    """Algorithm 3: `AdaptiveSGDHess(params, **adaptive(...))`, with the largest lr allowed."""
+    """The options of Algorithm 3, which is `AdaptiveSGDHess`, with the largest lr allowed::
+
+        K = 2G²ρ²/(√(16σ_H⁴ + ρ²G²) − 4σ_H²)
+        lr = 2G^⅔/√K
+        w = max((4L·lr)³, 3G²)
+
+    Args:
+        L: the gradient is L-Lipschitz.
+        rho: ρ; the Hessian is ρ-Lipschitz.
+        sigma_H: σ_H, the standard deviation of the noise in H·v, at ‖v‖ = 1.
+        G: a bound on the gradient's norm.
+
+    Raises:
+        ValueError: a constant is negative or not finite, G is 0, or rho and sigma_H are both 0.
+
+    Example:
+        >>> theory.adaptive(L=1.0, rho=2.0, sigma_H=0.0, G=1.0)
+        {'lr': 1.0, 'K': 4.0, 'w': 64.0, 'max_norm': 1.0}
+    """
     _check({"G": G}, {"L": L, "rho": rho, "sigma_H": sigma_H})
     K = _K(G, rho, 4 * sigma_H**2)
     lr = 2 * G ** (2 / 3) / math.sqrt(K)

@@ -20,26 +20,28 @@ __attribute__((noinline)) Sums sweep_range(const Buffers buffers,
                                            const Coefficients<typename T::Real> c, int64_t begin,
                                            int64_t end) {
   using Real = typename T::Real;
-  constexpr int64_t kLanes = CpuIo<Real, true>::kLanes;
+  constexpr int64_t kVectorSize = CpuIo<Real, true>::kVectorSize;
   CpuSquares momentum, gradient;
   int64_t offset = begin;
   // Two vectors of Real are one cache line, and one prefetch.
-  const auto sweep_lines = [&](const Buffers& b, const Coefficients<Real>& c)
-                               __attribute__((always_inline)) {
-    for (; offset + 2 * kLanes <= end; offset += 2 * kLanes) {
-      Element::template run<T>(CpuIo<Real, true, true>{offset, kLanes}, b, c, momentum, gradient);
-      Element::template run<T>(CpuIo<Real, true>{offset + kLanes, kLanes}, b, c, momentum, gradient);
+  const auto sweep_lines = [&](const Buffers& b,
+                               const Coefficients<Real>& c) __attribute__((always_inline)) {
+    for (; offset + 2 * kVectorSize <= end; offset += 2 * kVectorSize) {
+      Element::template run<T>(CpuIo<Real, true, true>{offset, kVectorSize}, b, c, momentum,
+                               gradient);
+      Element::template run<T>(CpuIo<Real, true>{offset + kVectorSize, kVectorSize}, b, c, momentum,
+                               gradient);
     }
   };
 
   // Assigning what is already so gives the usual settings loops of their own, with few branches.
-  if (kWorthSpecializing && !buffers.second && c.retreat == 0) {
+  if (kWorthSpecializing && !buffers.second && c.last_lookahead_scale == 0) {
     Buffers usual_buffers = buffers;
     Coefficients<Real> usual = c;
     usual_buffers.second = nullptr;
-    usual.retreat = 0;
-    if (c.decay == 0) {
-      usual.decay = 0;
+    usual.last_lookahead_scale = 0;
+    if (c.weight_decay == 0) {
+      usual.weight_decay = 0;
       sweep_lines(usual_buffers, usual);
     } else {
       sweep_lines(usual_buffers, usual);
@@ -47,8 +49,8 @@ __attribute__((noinline)) Sums sweep_range(const Buffers buffers,
   } else {
     sweep_lines(buffers, c);
   }
-  for (; offset < end; offset += kLanes) {
-    const CpuIo<Real, false> io{offset, end - offset < kLanes ? end - offset : kLanes};
+  for (; offset < end; offset += kVectorSize) {
+    const CpuIo<Real, false> io{offset, end - offset < kVectorSize ? end - offset : kVectorSize};
     Element::template run<T>(io, buffers, c, momentum, gradient);
   }
   return {momentum.total(), gradient.total()};

@@ -1,4 +1,4 @@
-// Shares a sweep's chunks among threads, then settles the ledger.
+// Shares a sweep's chunks among threads, then updates the device scalars.
 #include "sweep.h"
 
 #include <algorithm>
@@ -32,7 +32,7 @@ ChunkFunction* chunk_function(const std::string& instruction_set) {
   throw std::invalid_argument("no CPU kernels for the instruction set " + instruction_set);
 }
 
-Sums sweep_chunks(const Work& work, const Verdict& verdict, ChunkFunction* sweep_chunk,
+Sums sweep_chunks(const Work& work, const Decision& decision, ChunkFunction* sweep_chunk,
                   [[maybe_unused]] int threads) {
   const Step& step = work.step;
   std::vector<AnyCoefficients> coefficients(work.tensor_count);
@@ -41,9 +41,10 @@ Sums sweep_chunks(const Work& work, const Verdict& verdict, ChunkFunction* sweep
   for (int64_t i = 0; i < work.tensor_count; ++i) {
     const Tensor& tensor = work.tensors[i];
     const Group& group = work.groups[tensor.group];
-    const Row& row = rows_of(step.ledger)[tensor.row];
-    if (tensor.format == Format::f64) coefficients[i].wide = resolve<double>(step, group, verdict, row);
-    else coefficients[i].narrow = resolve<float>(step, group, verdict, row);
+    const ParamScalars& scalars = param_scalars(step.scalars)[tensor.row];
+    if (tensor.format == Format::f64)
+      coefficients[i].wide = make_coefficients<double>(step, group, decision, scalars);
+    else coefficients[i].narrow = make_coefficients<float>(step, group, decision, scalars);
     for (int64_t begin = 0; begin < tensor.numel; begin += kChunk) chunks.push_back({i, begin, {}});
     elements += tensor.numel;
   }
@@ -54,7 +55,7 @@ Sums sweep_chunks(const Work& work, const Verdict& verdict, ChunkFunction* sweep
 #pragma omp parallel for schedule(dynamic, run) num_threads(threads) if (elements > 2 * kChunk)
   for (int64_t i = 0; i < count; ++i) {
     // A second sweep runs backwards, to start on what the first left in the cache.
-    Chunk& chunk = chunks[sums_up(step.sweep) ? i : count - 1 - i];
+    Chunk& chunk = chunks[computes_sums(step.sweep) ? i : count - 1 - i];
     const Tensor& tensor = work.tensors[chunk.tensor];
     const int64_t end = std::min(chunk.begin + kChunk, tensor.numel);
     chunk.sums = sweep_chunk(step, tensor, coefficients[chunk.tensor], chunk.begin, end);
@@ -79,19 +80,20 @@ std::vector<std::string> cpu_instruction_sets() {
 void sweep_cpu(const Work& work, const std::string& instruction_set, int threads) {
   ChunkFunction* const sweep_chunk = chunk_function(instruction_set);
   const Step& step = work.step;
-  const Verdict verdict = judge(step);
-  const Sums sums = verdict.skip ? Sums{} : sweep_chunks(work, verdict, sweep_chunk, threads);
-  if (sums_up(step.sweep)) step.ledger->sums = sums;
+  const Decision decision = decide(step);
+  const Sums sums = decision.skip ? Sums{} : sweep_chunks(work, decision, sweep_chunk, threads);
+  if (computes_sums(step.sweep)) step.scalars->sums = sums;
   if (!ends_step(step.sweep)) return;
 
   for (int64_t i = 0; i < work.tensor_count; ++i) {
     const Tensor& tensor = work.tensors[i];
     const Group& group = work.groups[tensor.group];
-    Row& row = rows_of(step.ledger)[tensor.row];
-    if (tensor.format == Format::f64) commit_row<double>(step, group, verdict, tensor.active, row);
-    else commit_row<float>(step, group, verdict, tensor.active, row);
+    ParamScalars& scalars = param_scalars(step.scalars)[tensor.row];
+    if (tensor.format == Format::f64)
+      commit_param_scalars<double>(step, group, decision, tensor.active, scalars);
+    else commit_param_scalars<float>(step, group, decision, tensor.active, scalars);
   }
-  commit_step(step, verdict);
+  commit_global_scalars(step, decision);
 }
 
 }  // namespace sgdhess

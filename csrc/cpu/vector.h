@@ -24,8 +24,12 @@ using U32 = uint32_t __attribute__((vector_size(32)));
 using I32 = int32_t __attribute__((vector_size(32)));
 using U16 = uint16_t __attribute__((vector_size(16)));
 
-struct BFloat16 { uint16_t bits; };
-struct Float16 { uint16_t bits; };
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
 
 // One unaligned access; generic tuning would split a 32-byte memcpy in two.
 template <class Vector>
@@ -112,7 +116,8 @@ struct Packed<Float16> {
     const U32 wide = __builtin_convertvector(bits, U32), size = wide & 0x7fff;
     const U32 subnormal = U32(__builtin_convertvector(I32(size), F32) * 0x1p-24f);
     const U32 normal = (size << 13) + kRebias;
-    const U32 value = select(size < 0x400, subnormal, select(size < 0x7c00, normal, normal + kRebias));
+    const U32 value =
+        select(size < 0x400, subnormal, select(size < 0x7c00, normal, normal + kRebias));
     return F32(value | (wide & 0x8000) << 16);
   }
 
@@ -135,7 +140,7 @@ struct CpuIo {
   using Value = typename Packed<Real>::Value;
   template <class Stored>
   using Bits = Packed<Stored>;
-  static constexpr int64_t kLanes = sizeof(Value) / sizeof(Real);
+  static constexpr int64_t kVectorSize = sizeof(Value) / sizeof(Real);
 
   int64_t offset;
   int64_t count;
@@ -145,10 +150,11 @@ struct CpuIo {
     if (!wanted) return Bits<Stored>::narrow(Value{});
     if constexpr (whole) {
       // 16-bit sweeps do enough arithmetic to leave the processor's own prefetcher behind.
-      if constexpr (prefetches) __builtin_prefetch(reinterpret_cast<const char*>(base + offset) + 512);
+      if constexpr (prefetches)
+        __builtin_prefetch(reinterpret_cast<const char*>(base + offset) + 512);
       return Bits<Stored>::load(base + offset);
     } else {
-      Stored padded[kLanes]{};
+      Stored padded[kVectorSize]{};
       std::memcpy(padded, base + offset, count * sizeof(Stored));
       return Bits<Stored>::load(padded);
     }
@@ -159,24 +165,28 @@ struct CpuIo {
     if constexpr (whole) {
       packed.store(base + offset);
     } else {
-      Stored padded[kLanes];
+      Stored padded[kVectorSize];
       packed.store(padded);
       std::memcpy(base + offset, padded, count * sizeof(Stored));
     }
   }
 
   template <class Stored>
-  static SGDHESS_INLINE Value widen(Bits<Stored> packed) { return packed.widen(); }
+  static SGDHESS_INLINE Value widen(Bits<Stored> packed) {
+    return packed.widen();
+  }
 
   template <class Stored>
-  static SGDHESS_INLINE Bits<Stored> narrow(Value value) { return Bits<Stored>::narrow(value); }
+  static SGDHESS_INLINE Bits<Stored> narrow(Value value) {
+    return Bits<Stored>::narrow(value);
+  }
 
   static SGDHESS_INLINE Value sqrt(Value value) {
 #if defined(__AVX2__)
     if constexpr (sizeof(Real) == 4) return _mm256_sqrt_ps(value);
     else return _mm256_sqrt_pd(value);
 #else
-    for (int lane = 0; lane < kLanes; ++lane) value[lane] = Real(__builtin_sqrt(value[lane]));
+    for (int i = 0; i < kVectorSize; ++i) value[i] = Real(__builtin_sqrt(value[i]));
     return value;
 #endif
   }

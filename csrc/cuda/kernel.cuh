@@ -1,10 +1,10 @@
 // The multi-tensor kernel. Each block sweeps one chunk; whichever finishes last adds up the
-// blocks' sums in block order and settles the ledger, so no block ever waits for another.
+// blocks' sums in block order and updates the device scalars, so no block ever waits for another.
 #pragma once
 
 #include "../element.h"
-#include "lanes.cuh"
 #include "launch.h"
+#include "vector.cuh"
 
 namespace sgdhess {
 
@@ -61,32 +61,32 @@ template <class Element, class T>
 __device__ __forceinline__ Sums sweep_chunk(const LaunchTensor& tensor,
                                             const Coefficients<typename T::Real> c) {
   using Real = typename T::Real;
-  constexpr int kLanes = 16 / sizeof(typename T::Weight);
+  constexpr int kVectorSize = 16 / sizeof(typename T::Weight);
   const Buffers buffers = tensor.buffers;
   const int64_t begin = (int64_t(blockIdx.x) - tensor.first_block) * kChunk;
   const int length = int(tensor.numel - begin < kChunk ? tensor.numel - begin : kChunk);
-  const int whole_length = tensor.aligned ? length - length % kLanes : 0;
+  const int whole_length = tensor.aligned ? length - length % kVectorSize : 0;
 
   CudaSquares momentum, gradient;
-  int at = int(threadIdx.x) * kLanes;
+  int at = int(threadIdx.x) * kVectorSize;
 #pragma unroll 1
-  for (; at < whole_length; at += kThreads * kLanes) {
-    const CudaIo<Real, kLanes, true> io{begin + at, kLanes};
+  for (; at < whole_length; at += kThreads * kVectorSize) {
+    const CudaIo<Real, kVectorSize, true> io{begin + at, kVectorSize};
     Element::template run<T>(io, buffers, c, momentum, gradient);
   }
 #pragma unroll 1
-  for (; at < length; at += kThreads * kLanes) {
-    const CudaIo<Real, kLanes, false> io{begin + at, length - at};
+  for (; at < length; at += kThreads * kVectorSize) {
+    const CudaIo<Real, kVectorSize, false> io{begin + at, length - at};
     Element::template run<T>(io, buffers, c, momentum, gradient);
   }
   return {momentum.sum, gradient.sum};
 }
 
-// Run by the last block alone, when no other reads the ledger any more.
+// Run by the last block alone, when no other reads the device scalars any more.
 template <class Real>
-__device__ __forceinline__ void settle(const Launch& launch, const Step& step,
-                                       const Verdict& verdict) {
-  if (sums_up(step.sweep)) {
+__device__ __forceinline__ void finalize(const Launch& launch, const Step& step,
+                                         const Decision& decision) {
+  if (computes_sums(step.sweep)) {
     // Volatile, because other blocks wrote these and this one's L1 cache may not know.
     const volatile Sums* of_block = block_sums(launch.scratch);
     Sums sums{};
@@ -96,19 +96,19 @@ __device__ __forceinline__ void settle(const Launch& launch, const Step& step,
     }
     sums = sum_over_block(sums);
     if (threadIdx.x == 0) {
-      const Sums earlier = launch.first ? Sums{} : step.ledger->sums;
-      step.ledger->sums = {earlier.momentum + sums.momentum, earlier.gradient + sums.gradient};
+      const Sums earlier = launch.first ? Sums{} : step.scalars->sums;
+      step.scalars->sums = {earlier.momentum + sums.momentum, earlier.gradient + sums.gradient};
     }
   }
   if (!ends_step(step.sweep)) return;
 
   for (int i = int(threadIdx.x); i < launch.tensor_count; i += kThreads) {
     const LaunchTensor& tensor = launch.tensors[i];
-    commit_row<Real>(step, launch.groups[tensor.group], verdict, tensor.active,
-                     rows_of(step.ledger)[tensor.row]);
+    commit_param_scalars<Real>(step, launch.groups[tensor.group], decision, tensor.active,
+                               param_scalars(step.scalars)[tensor.row]);
   }
-  __syncthreads();  // the rows read the sum of past norms, which commit_step changes
-  if (threadIdx.x == 0 && launch.last) commit_step(step, verdict);
+  __syncthreads();  // the loop reads the sum of past norms, which the next line changes
+  if (threadIdx.x == 0 && launch.last) commit_global_scalars(step, decision);
 }
 
 // Bandwidth comes from loads in flight, so each kernel asks for as many resident blocks as its
@@ -127,7 +127,7 @@ template <class Element, class T>
 __global__ void __launch_bounds__(kThreads, resident_blocks<Element, T>())
     sweep_kernel(const Launch __grid_constant__ launch) {
   using Real = typename T::Real;
-  __shared__ Verdict verdict;
+  __shared__ Decision decision;
   __shared__ Coefficients<Real> coefficients;
   __shared__ bool finished_last;
 
@@ -135,21 +135,21 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<Element, T>())
   const bool has_chunk = launch.chunk_count > 0;
   const LaunchTensor& tensor = tensor_of_block(launch);
   if (threadIdx.x == 0) {
-    verdict = judge(step);
+    decision = decide(step);
     if (has_chunk) {
-      coefficients = resolve<Real>(step, launch.groups[tensor.group], verdict,
-                                   rows_of(step.ledger)[tensor.row]);
+      coefficients = make_coefficients<Real>(step, launch.groups[tensor.group], decision,
+                                             param_scalars(step.scalars)[tensor.row]);
     }
   }
-  __syncthreads();  // thread 0 has resolved the coefficients
+  __syncthreads();  // thread 0 has made the coefficients
 
   Sums sums{};
-  if (has_chunk && !verdict.skip) sums = sweep_chunk<Element, T>(tensor, coefficients);
-  if (sums_up(step.sweep)) sums = sum_over_block(sums);
+  if (has_chunk && !decision.skip) sums = sweep_chunk<Element, T>(tensor, coefficients);
+  if (computes_sums(step.sweep)) sums = sum_over_block(sums);
 
-  // Only thread 0 has read the ledger, so the others need not have finished.
+  // Only thread 0 has read the device scalars, so the others need not have finished.
   if (threadIdx.x == 0) {
-    if (has_chunk && sums_up(step.sweep)) {
+    if (has_chunk && computes_sums(step.sweep)) {
       block_sums(launch.scratch)[blockIdx.x] = {sums.momentum / tensor.replicas,
                                                 sums.gradient / tensor.replicas};
     }
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<Element, T>())
     if (finished_last) __threadfence();  // the ticket before the other blocks' sums
   }
   __syncthreads();  // thread 0 has drawn this block's ticket
-  if (finished_last) settle<Real>(launch, step, verdict);
+  if (finished_last) finalize<Real>(launch, step, decision);
 }
 
 }  // namespace sgdhess

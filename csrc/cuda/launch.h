@@ -46,7 +46,7 @@ struct Launch {
 
 static_assert(sizeof(Launch) <= 32764, "CUDA's limit on kernel arguments");
 
-// A launch with no elements still has the ledger to settle.
+// A launch with no elements still has the device scalars to update.
 inline unsigned int blocks_of(const Launch& launch) { return std::max(launch.chunk_count, 1); }
 
 inline int64_t scratch_bytes(const Tensor* tensors, int64_t count) {
@@ -57,8 +57,9 @@ inline int64_t scratch_bytes(const Tensor* tensors, int64_t count) {
 
 inline bool is_aligned(const Buffers& b) {
   const void* const addresses[] = {b.weight, b.grad, b.hvp, b.momentum, b.second, b.compensation};
-  return std::all_of(std::begin(addresses), std::end(addresses),
-                     [](const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; });
+  return std::all_of(std::begin(addresses), std::end(addresses), [](const void* address) {
+    return reinterpret_cast<uintptr_t>(address) % 16 == 0;
+  });
 }
 
 // Calls submit(launch, format) at least once. The launches must run in order.
@@ -77,7 +78,8 @@ void pack_launches(const Work& work, Scratch* scratch, Submit&& submit) {
 
     for (; next < work.tensor_count && launch->tensor_count < kTensorsPerLaunch; ++next) {
       const Tensor& tensor = work.tensors[next];
-      const int group = int(std::find(group_ids, group_ids + group_count, tensor.group) - group_ids);
+      const int group =
+          int(std::find(group_ids, group_ids + group_count, tensor.group) - group_ids);
       if (tensor.format != format || group == kGroupsPerLaunch) break;
       if (group == group_count) {
         group_ids[group_count++] = tensor.group;
@@ -85,8 +87,10 @@ void pack_launches(const Work& work, Scratch* scratch, Submit&& submit) {
       }
       // 32 bits of chunks cover 2⁴⁵ elements.
       launch->tensors[launch->tensor_count++] = {
-          tensor.buffers,           tensor.numel,   launch->chunk_count, int32_t(tensor.row),
-          int32_t(tensor.replicas), uint8_t(group), tensor.active != 0,  is_aligned(tensor.buffers)};
+          tensor.buffers,           tensor.numel,
+          launch->chunk_count,      int32_t(tensor.row),
+          int32_t(tensor.replicas), uint8_t(group),
+          tensor.active != 0,       is_aligned(tensor.buffers)};
       launch->chunk_count += int32_t(chunks_in(tensor.numel));
     }
 

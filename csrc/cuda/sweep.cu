@@ -19,7 +19,7 @@ void check(cudaError_t error) {
 
 }  // namespace
 
-std::string cuda_problem(int device) {
+std::string why_cuda_unavailable(int device) {
   try {
     check(cudaSetDevice(device));
     cudaFuncAttributes attributes;

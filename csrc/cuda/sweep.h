@@ -7,7 +7,7 @@
 namespace sgdhess {
 
 // Why the kernels cannot run on this device; empty if they can.
-std::string cuda_problem(int device);
+std::string why_cuda_unavailable(int device);
 
 // Queues the sweep on `stream` and returns without waiting.
 void sweep_cuda(const Work& work, Scratch* scratch, int device, void* stream);

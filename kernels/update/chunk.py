@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from sgdhess_fused.kernels.device_function import helper
+from sgdhess_fused.kernels.device_function import device_function
 from sgdhess_fused.kernels.update.element import adam_element, momentum_element
 from sgdhess_fused.kernels.update.records import ADAM, Tensor
 from sgdhess_fused.kernels.update.scalars import Coefficients
@@ -11,17 +11,21 @@ from sgdhess_fused.kernels.update.tile import Squares, Tile
 CHUNK = tl.constexpr(16384)
 
 
-@helper
+@device_function
 def pointers(
-    address: tl.tensor, start: tl.tensor, lanes: tl.tensor, TYPE: tl.constexpr, WHOLE: tl.constexpr
+    address: tl.tensor,
+    start: tl.tensor,
+    offsets: tl.tensor,
+    TYPE: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> tl.tensor:
     first = address.to(tl.pointer_type(TYPE)) + start
     if WHOLE:
         first = tl.multiple_of(first, 16)
-    return first + lanes
+    return first + offsets
 
 
-@helper
+@device_function
 def sweep_tile(
     tensor: Tensor,
     c: Coefficients,
@@ -36,15 +40,15 @@ def sweep_tile(
     WHOLE: tl.constexpr,
 ) -> Squares:
     """WHOLE promises a full tile at 16-byte boundaries."""
-    lanes = tl.arange(0, 4 * squares.momentum.shape[0])
+    offsets = tl.arange(0, 4 * squares.momentum.shape[0])
     tile = Tile(
-        pointers(tensor.weight, start, lanes, WEIGHT, WHOLE),
-        pointers(tensor.grad, start, lanes, GRAD, WHOLE),
-        pointers(tensor.hvp, start, lanes, GRAD, WHOLE),
-        pointers(tensor.momentum, start, lanes, c.keep.dtype, WHOLE),
-        pointers(tensor.second, start, lanes, c.keep.dtype, WHOLE),
-        pointers(tensor.compensation, start, lanes, WEIGHT, WHOLE),
-        tl.full((), 1, tl.int1) if WHOLE else lanes < (stop - start).to(tl.int32),
+        pointers(tensor.weight, start, offsets, WEIGHT, WHOLE),
+        pointers(tensor.grad, start, offsets, GRAD, WHOLE),
+        pointers(tensor.hvp, start, offsets, GRAD, WHOLE),
+        pointers(tensor.momentum, start, offsets, c.momentum_coef.dtype, WHOLE),
+        pointers(tensor.second, start, offsets, c.momentum_coef.dtype, WHOLE),
+        pointers(tensor.compensation, start, offsets, WEIGHT, WHOLE),
+        tl.full((), 1, tl.int1) if WHOLE else offsets < (stop - start).to(tl.int32),
     )
     if RULE == ADAM:
         squares = adam_element(tile, tensor, c, squares, SWEEP)
@@ -53,7 +57,7 @@ def sweep_tile(
     return squares
 
 
-@helper
+@device_function
 def halves(squares: Squares) -> tuple[Squares, Squares]:
     HALF: tl.constexpr = squares.momentum.shape[0] // 2
     momentum = tl.split(tl.permute(tl.reshape(squares.momentum, (2, HALF)), (1, 0)))
@@ -61,7 +65,7 @@ def halves(squares: Squares) -> tuple[Squares, Squares]:
     return Squares(momentum[0], gradient[0]), Squares(momentum[1], gradient[1])
 
 
-@helper
+@device_function
 def sweep_chunk(
     tensor: Tensor,
     c: Coefficients,

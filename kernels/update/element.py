@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from sgdhess_fused.kernels.device_function import helper
+from sgdhess_fused.kernels.device_function import device_function
 from sgdhess_fused.kernels.update.records import (
     ACCUMULATE,
     ADAPTIVE,
@@ -23,43 +23,43 @@ from sgdhess_fused.kernels.update.tile import (
     Squares,
     Tile,
     add_squares,
+    divide_by_root,
     load,
     narrow,
-    over_root,
     store,
     widen,
 )
 
 
-class Position(NamedTuple):
+class Weights(NamedTuple):
     """The stored bits of the weights, and of their Kahan compensation if they have one."""
 
     weight: tl.tensor
     compensation: tl.tensor
 
 
-@helper
-def load_position(tile: Tile, tensor: Tensor, read: tl.tensor, moved: tl.tensor) -> Position:
+@device_function
+def load_weights(tile: Tile, tensor: Tensor, read: tl.tensor, moved: tl.tensor) -> Weights:
     weight = load(tile, tile.weight, read | moved)
     compensation = weight
     if weight.dtype.primitive_bitwidth == 16:
         compensation = load(tile, tile.compensation, (tensor.compensation != 0) & moved)
-    return Position(weight, compensation)
+    return Weights(weight, compensation)
 
 
-@helper
-def move(tile: Tile, tensor: Tensor, position: Position, delta: tl.tensor) -> None:
-    x = widen(position.weight)
-    if position.weight.dtype.primitive_bitwidth == 16:
-        delta += widen(position.compensation)
-    moved = narrow(x + delta, position.weight.dtype)
+@device_function
+def move(tile: Tile, tensor: Tensor, weights: Weights, delta: tl.tensor) -> None:
+    x = widen(weights.weight)
+    if weights.weight.dtype.primitive_bitwidth == 16:
+        delta += widen(weights.compensation)
+    moved = narrow(x + delta, weights.weight.dtype)
     store(tile, tile.weight, moved, True)
-    if position.weight.dtype.primitive_bitwidth == 16:
+    if weights.weight.dtype.primitive_bitwidth == 16:
         lost = narrow(delta - (widen(moved) - x), moved.dtype)
         store(tile, tile.compensation, lost, tensor.compensation != 0)
 
 
-@helper
+@device_function
 def momentum_element(
     tile: Tile,
     tensor: Tensor,
@@ -70,59 +70,59 @@ def momentum_element(
     NESTEROV: tl.constexpr,
 ) -> Squares:
     """SGDHess, NormalizedSGDHess and AdaptiveSGDHess differ only in their coefficients."""
-    MIXES: tl.constexpr = SWEEP != APPLY
-    STEPS: tl.constexpr = SWEEP != ACCUMULATE and SWEEP != MEASURE
+    UPDATES_MOMENTUM: tl.constexpr = SWEEP != APPLY
+    MOVES_WEIGHTS: tl.constexpr = SWEEP != ACCUMULATE and SWEEP != MEASURE
     m_squares, g_squares = squares
     stores_direction = (tensor.second != 0) & NESTEROV
-    corrects = (tensor.hvp != 0) & (c.hessian != 0)
-    decays = (c.decay != 0) & MIXES
-    # The last lead lies along the last direction, so it goes in the sweep that overwrites that.
-    retreats = (c.retreat != 0) & (MIXES and SWEEP != MEASURE)
+    reads_hvp = (tensor.hvp != 0) & (c.hvp_coef != 0)
+    decays = (c.weight_decay != 0) & UPDATES_MOMENTUM
+    # The last offset lies along the last direction, so the sweep that overwrites that undoes it.
+    undoes_lookahead = (c.last_lookahead_scale != 0) & (UPDATES_MOMENTUM and SWEEP != MEASURE)
 
-    position = load_position(tile, tensor, decays, retreats | STEPS)
-    if MIXES:
+    weights = load_weights(tile, tensor, decays, undoes_lookahead | MOVES_WEIGHTS)
+    if UPDATES_MOMENTUM:
         g_bits = load(tile, tile.grad, True)
-        h_bits = load(tile, tile.hvp, corrects)
+        h_bits = load(tile, tile.hvp, reads_hvp)
     m = load(tile, tile.momentum, True)
     last_direction = m
     if NESTEROV:
         last_direction = tl.where(stores_direction, load(tile, tile.second, stores_direction), m)
     direction = last_direction
 
-    if MIXES:
-        g = c.unscale * widen(g_bits)
+    if UPDATES_MOMENTUM:
+        g = c.inv_scale * widen(g_bits)
         if SWEEP == MEASURE or (RULE == ADAPTIVE and SWEEP != UPDATE):
             g_squares = add_squares(g_squares, g)
-        m = c.keep * m + c.take * g
-        if corrects:
-            m += c.hessian * widen(h_bits)
+        m = c.momentum_coef * m + c.grad_coef * g
+        if reads_hvp:
+            m += c.hvp_coef * widen(h_bits)
         if decays:
-            x = widen(position.weight)
-            m += c.pull * x + c.drift * last_direction
-            g += c.decay * x
-        if not STEPS:
+            x = widen(weights.weight)
+            m += c.weight_coef * x + c.decay_hvp_coef * last_direction
+            g += c.weight_decay * x
+        if not MOVES_WEIGHTS:
             m_squares = add_squares(m_squares, m)
-        direction = c.ahead_g * g
+        direction = c.direction_grad_coef * g
 
-    if STEPS:
+    if MOVES_WEIGHTS:
         if SWEEP != SINGLE:
             m = c.clip * m
-        direction = tl.where(stores_direction, direction + c.ahead_m * m, m)
-        delta = c.stride * direction
-        if retreats:
-            delta -= c.retreat * last_direction
-        move(tile, tensor, position, delta)
-    elif retreats:
-        move(tile, tensor, position, -c.retreat * last_direction)
+        direction = tl.where(stores_direction, direction + c.direction_momentum_coef * m, m)
+        delta = c.step_size * direction
+        if undoes_lookahead:
+            delta -= c.last_lookahead_scale * last_direction
+        move(tile, tensor, weights, delta)
+    elif undoes_lookahead:
+        move(tile, tensor, weights, -c.last_lookahead_scale * last_direction)
 
     if SWEEP != MEASURE:
-        store(tile, tile.momentum, m, (c.clip != 1) | MIXES)
+        store(tile, tile.momentum, m, (c.clip != 1) | UPDATES_MOMENTUM)
         if stores_direction:
             store(tile, tile.second, direction, True)
     return Squares(m_squares, g_squares)
 
 
-@helper
+@device_function
 def adam_element(
     tile: Tile,
     tensor: Tensor,
@@ -130,31 +130,31 @@ def adam_element(
     squares: Squares,
     SWEEP: tl.constexpr,
 ) -> Squares:
-    corrects = (tensor.hvp != 0) & (c.hessian != 0)
+    reads_hvp = (tensor.hvp != 0) & (c.hvp_coef != 0)
 
     if SWEEP != MEASURE:
-        position = load_position(tile, tensor, True, True)
+        weights = load_weights(tile, tensor, True, True)
     g_bits = load(tile, tile.grad, True)
-    h_bits = load(tile, tile.hvp, corrects)
+    h_bits = load(tile, tile.hvp, reads_hvp)
     last_m = load(tile, tile.momentum, True)
     last_v = load(tile, tile.second, True)
 
-    u = c.unscale * widen(g_bits)
-    if corrects:
-        u += c.hessian * widen(h_bits)
-    m = c.keep * last_m + c.take * u
-    v = c.keep_v * last_v + (c.take_v * u) * u
+    u = c.inv_scale * widen(g_bits)
+    if reads_hvp:
+        u += c.hvp_coef * widen(h_bits)
+    m = c.momentum_coef * last_m + c.grad_coef * u
+    v = c.beta2 * last_v + (c.one_minus_beta2 * u) * u
 
     if SWEEP == MEASURE:
         squares = Squares(add_squares(squares.momentum, m), add_squares(squares.gradient, v))
     else:
-        delta = c.stride * over_root(m, v, c.eps)
-        iterate = widen(position.weight)
-        if c.retreat != 0:
-            lead = c.retreat * over_root(last_m, last_v, c.last_eps)
-            delta -= lead
-            iterate -= lead
-        move(tile, tensor, position, delta - c.decay * iterate)
+        delta = c.step_size * divide_by_root(m, v, c.eps)
+        iterate = widen(weights.weight)
+        if c.last_lookahead_scale != 0:
+            lookahead_offset = c.last_lookahead_scale * divide_by_root(last_m, last_v, c.last_eps)
+            delta -= lookahead_offset
+            iterate -= lookahead_offset
+        move(tile, tensor, weights, delta - c.weight_decay * iterate)
         store(tile, tile.momentum, m, True)
         store(tile, tile.second, v, True)
     return squares

@@ -1,30 +1,35 @@
-"""The end of a launch. One program runs it, once no other reads the ledger any more."""
+"""The end of a launch. One program runs it, once no other reads the device scalars any more."""
 
 import triton.language as tl
 
-from sgdhess_fused.kernels.device_function import helper
+from sgdhess_fused.kernels.device_function import device_function
 from sgdhess_fused.kernels.update.records import (
     ACCUMULATE,
     APPLY,
     MEASURE,
     UPDATE,
-    Totals,
+    GlobalScalars,
+    load_global_scalars,
     load_group,
-    load_row,
-    load_signals,
+    load_inputs,
+    load_param_scalars,
     load_step,
     load_tensor,
-    load_totals,
-    store_row,
-    store_totals,
+    store_global_scalars,
+    store_param_scalars,
 )
-from sgdhess_fused.kernels.update.scalars import advance, committed_row, committed_totals, judge
+from sgdhess_fused.kernels.update.scalars import (
+    committed_global_scalars,
+    committed_param_scalars,
+    decide,
+    next_scalars,
+)
 
 SUMS_AT_ONCE = tl.constexpr(512)
 ROWS_AT_ONCE = tl.constexpr(128)  # one a thread
 
 
-@helper
+@device_function
 def sum_over_chunks(chunk_sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     count = tl.num_programs(0).to(tl.int64)
     momentum = tl.full((SUMS_AT_ONCE,), 0, tl.float64)
@@ -40,32 +45,35 @@ def sum_over_chunks(chunk_sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.sum(momentum), tl.sum(gradient)
 
 
-@helper
+@device_function
 def add_chunk_sums(
-    totals: Totals, chunk_sums: tl.tensor, first_launch: tl.tensor, SUMS: tl.constexpr
-) -> Totals:
-    momentum = tl.where(first_launch, 0, totals.momentum_sum)
-    gradient = tl.where(first_launch, 0, totals.gradient_sum)
+    global_scalars: GlobalScalars,
+    chunk_sums: tl.tensor,
+    first_launch: tl.tensor,
+    SUMS: tl.constexpr,
+) -> GlobalScalars:
+    momentum = tl.where(first_launch, 0, global_scalars.momentum_sum)
+    gradient = tl.where(first_launch, 0, global_scalars.gradient_sum)
     if SUMS:
         more_momentum, more_gradient = sum_over_chunks(chunk_sums)
         momentum += more_momentum
         gradient += more_gradient
-    return Totals(
+    return GlobalScalars(
         momentum,
         gradient,
-        totals.past_squared_norms,
-        totals.last_squared_norm,
-        totals.skips,
-        totals.momentum_norm,
-        totals.clip_factor,
+        global_scalars.past_squared_norms,
+        global_scalars.last_squared_norm,
+        global_scalars.skips,
+        global_scalars.momentum_norm,
+        global_scalars.clip_factor,
     )
 
 
-@helper
-def settle(
+@device_function
+def finalize(
     table: tl.tensor,
-    ledger: tl.tensor,
-    signals_at: tl.tensor,
+    scalars: tl.tensor,
+    inputs_at: tl.tensor,
     chunk_sums: tl.tensor,
     columns: tl.tensor,
     height: tl.tensor,
@@ -77,24 +85,30 @@ def settle(
     REAL: tl.constexpr,
 ) -> None:
     # Loaded anew: holding these through the sweep would cost every program registers.
-    step, signals, totals = load_step(table), load_signals(signals_at), load_totals(ledger)
-    verdict = judge(step, signals, totals, SWEEP)
+    step, inputs, global_scalars = (
+        load_step(table),
+        load_inputs(inputs_at),
+        load_global_scalars(scalars),
+    )
+    decision = decide(step, inputs, global_scalars, SWEEP)
     if SWEEP != APPLY and SWEEP != UPDATE:
-        totals = add_chunk_sums(totals, chunk_sums, begin == 0, SUMS)
+        global_scalars = add_chunk_sums(global_scalars, chunk_sums, begin == 0, SUMS)
 
     if SWEEP != ACCUMULATE and SWEEP != MEASURE:
-        start = tl.where(verdict.skip, end, begin)
+        start = tl.where(decision.skip, end, begin)
         while start < end:
             positions = start + tl.arange(0, ROWS_AT_ONCE)
             tensors = load_tensor(columns, height, tl.minimum(positions, end - 1))
-            rows = load_row(ledger, tensors.row)
-            new = advance(step, totals, verdict, load_group(table, tensors.group), rows, RULE, REAL)
-            tl.debug_barrier()  # every thread has read the rows
-            committed = committed_row(rows, new, tensors.active != 0)
-            store_row(ledger, tensors.row, committed, positions < end)
+            last = load_param_scalars(scalars, tensors.row)
+            new = next_scalars(
+                step, global_scalars, decision, load_group(table, tensors.group), last, RULE, REAL
+            )
+            tl.debug_barrier()  # every thread has read the parameters' scalars
+            committed = committed_param_scalars(last, new, tensors.active != 0)
+            store_param_scalars(scalars, tensors.row, committed, positions < end)
             start += ROWS_AT_ONCE
         if end == height:
-            totals = committed_totals(step, signals, totals, verdict, RULE)
+            global_scalars = committed_global_scalars(step, inputs, global_scalars, decision, RULE)
 
-    tl.debug_barrier()  # every thread has read the totals, which one of them writes
-    store_totals(ledger, totals)
+    tl.debug_barrier()  # every thread has read the global scalars, which one of them writes
+    store_global_scalars(scalars, global_scalars)

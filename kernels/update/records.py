@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from sgdhess_fused.kernels.device_function import helper
+from sgdhess_fused.kernels.device_function import device_function
 
 NORMALIZED = tl.constexpr(1)
 ADAPTIVE = tl.constexpr(2)
@@ -20,18 +20,9 @@ APPLY = tl.constexpr(2)
 MEASURE = tl.constexpr(3)
 UPDATE = tl.constexpr(4)
 
-# The table is int64 words: the ticket, a Step, a Group each, then a column for each Tensor field.
-STEP_AT = tl.constexpr(1)
-GROUPS_AT = tl.constexpr(5)
-GROUP_WORDS = tl.constexpr(13)
-FIRST_CHUNK_COLUMN = tl.constexpr(11)
-# The ledger is fp64 words: the Totals, then a Row each.
-ROWS_AT = tl.constexpr(7)
-ROW_WORDS = tl.constexpr(6)
-
 
 class Step(NamedTuple):
-    folded: tl.tensor  # g already holds g + c·h
+    grad_is_corrected: tl.tensor  # g already holds g + c·h
     lookahead: tl.tensor
     skip_nonfinite: tl.tensor
     max_norm: tl.tensor  # infinite for none
@@ -39,9 +30,9 @@ class Step(NamedTuple):
 
 class Group(NamedTuple):
     lr: tl.tensor
-    keep: tl.tensor  # the weight of m
-    take: tl.tensor  # the weight of g
-    decay: tl.tensor
+    momentum_coef: tl.tensor  # the weight of m
+    grad_coef: tl.tensor  # the weight of g
+    weight_decay: tl.tensor
     correction: tl.tensor
     sign: tl.tensor
     nesterov: tl.tensor
@@ -61,22 +52,22 @@ class Tensor(NamedTuple):
     second: tl.tensor  # Nesterov's direction, or Adam's v
     compensation: tl.tensor
     numel: tl.tensor  # 0 if not active
-    row: tl.tensor
+    row: tl.tensor  # of its ParamScalars
     group: tl.tensor
     active: tl.tensor  # it has a gradient
     replicas: tl.tensor  # ranks that add this same shard to the sums
     first_chunk: tl.tensor  # counted within its launch
 
 
-class Signals(NamedTuple):
+class DeviceInputs(NamedTuple):
     grad_scale: tl.tensor
     hvp_scale: tl.tensor
     found_inf: tl.tensor
-    may_be_blank: tl.tensor
+    may_be_state_init: tl.tensor
     squared_norm: tl.tensor
 
 
-class Totals(NamedTuple):
+class GlobalScalars(NamedTuple):
     momentum_sum: tl.tensor
     gradient_sum: tl.tensor
     past_squared_norms: tl.tensor
@@ -86,16 +77,29 @@ class Totals(NamedTuple):
     clip_factor: tl.tensor
 
 
-class Row(NamedTuple):
+class ParamScalars(NamedTuple):
     step: tl.tensor
     step_scale: tl.tensor
-    lead_scale: tl.tensor
+    lookahead_scale: tl.tensor
     step_eps: tl.tensor
     eta: tl.tensor
     alpha: tl.tensor
 
 
-@helper
+# The table is int64 words: the ticket, a Step, a Group each, then a column for each Tensor field.
+STEP_AT = tl.constexpr(1)
+GROUPS_AT = tl.constexpr(STEP_AT.value + len(Step._fields))
+GROUP_OPTIONS = tl.constexpr(len(Group._fields))
+GROUP_WORDS = tl.constexpr(GROUP_OPTIONS.value + 2)  # and the address and size of a tensor lr
+TENSOR_COLUMNS = tl.constexpr(len(Tensor._fields))
+FIRST_CHUNK_COLUMN = tl.constexpr(Tensor._fields.index("first_chunk"))
+INPUT_WORDS = tl.constexpr(len(DeviceInputs._fields))
+# The device scalars are fp64 words: the GlobalScalars, then a row of ParamScalars each.
+GLOBAL_WORDS = tl.constexpr(len(GlobalScalars._fields))
+PARAM_WORDS = tl.constexpr(len(ParamScalars._fields))
+
+
+@device_function
 def load_step(table: tl.tensor) -> Step:
     at = table + STEP_AT
     return Step(
@@ -106,87 +110,56 @@ def load_step(table: tl.tensor) -> Step:
     )
 
 
-@helper
+@device_function
+def load_fields(at: tl.tensor, stride: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    fields = ()
+    for index in tl.static_range(COUNT):
+        fields += (tl.load(at + stride * index),)  # type: ignore[assignment]
+    return fields
+
+
+@device_function
 def load_group(table: tl.tensor, group: tl.tensor) -> Group:
     words = table + GROUPS_AT + group * GROUP_WORDS
     at = words.to(tl.pointer_type(tl.float64))
     # A device scalar may stand in for lr.
-    address, size = tl.load(words + 11), tl.load(words + 12)
+    address, size = tl.load(words + GROUP_OPTIONS), tl.load(words + GROUP_OPTIONS + 1)
     lr_32 = tl.load(address.to(tl.pointer_type(tl.float32)), mask=size == 4)
     lr_64 = tl.load(address.to(tl.pointer_type(tl.float64)), mask=size == 8)
-    return Group(
-        tl.where(size == 0, tl.load(at), tl.where(size == 4, lr_32.to(tl.float64), lr_64)),
-        tl.load(at + 1),
-        tl.load(at + 2),
-        tl.load(at + 3),
-        tl.load(at + 4),
-        tl.load(at + 5),
-        tl.load(at + 6),
-        tl.load(at + 7),
-        tl.load(at + 8),
-        tl.load(at + 9),
-        tl.load(at + 10),
-    )
+    lr = tl.where(size == 0, tl.load(at), tl.where(size == 4, lr_32.to(tl.float64), lr_64))
+    return Group(lr, *load_fields(at + 1, 1, GROUP_OPTIONS - 1))
 
 
-@helper
+@device_function
 def load_tensor(columns: tl.tensor, height: tl.tensor, position: tl.tensor) -> Tensor:
-    at = columns + position
-    return Tensor(
-        tl.load(at),
-        tl.load(at + height),
-        tl.load(at + height * 2),
-        tl.load(at + height * 3),
-        tl.load(at + height * 4),
-        tl.load(at + height * 5),
-        tl.load(at + height * 6),
-        tl.load(at + height * 7),
-        tl.load(at + height * 8),
-        tl.load(at + height * 9),
-        tl.load(at + height * 10),
-        tl.load(at + height * FIRST_CHUNK_COLUMN),
-    )
+    return Tensor(*load_fields(columns + position, height, TENSOR_COLUMNS))
 
 
-@helper
-def load_signals(at: tl.tensor) -> Signals:
-    return Signals(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4))
+@device_function
+def load_inputs(at: tl.tensor) -> DeviceInputs:
+    return DeviceInputs(*load_fields(at, 1, INPUT_WORDS))
 
 
-@helper
-def load_totals(ledger: tl.tensor) -> Totals:
-    return Totals(
-        tl.load(ledger),
-        tl.load(ledger + 1),
-        tl.load(ledger + 2),
-        tl.load(ledger + 3),
-        tl.load(ledger + 4),
-        tl.load(ledger + 5),
-        tl.load(ledger + 6),
-    )
+@device_function
+def load_global_scalars(scalars: tl.tensor) -> GlobalScalars:
+    return GlobalScalars(*load_fields(scalars, 1, GLOBAL_WORDS))
 
 
-@helper
-def store_totals(ledger: tl.tensor, totals: Totals) -> None:
-    for field in tl.static_range(ROWS_AT):
-        tl.store(ledger + field, totals[field])
+@device_function
+def store_global_scalars(scalars: tl.tensor, values: GlobalScalars) -> None:
+    for field in tl.static_range(GLOBAL_WORDS):
+        tl.store(scalars + field, values[field])
 
 
-@helper
-def load_row(ledger: tl.tensor, row: tl.tensor) -> Row:
-    at = ledger + ROWS_AT + row * ROW_WORDS
-    return Row(
-        tl.load(at),
-        tl.load(at + 1),
-        tl.load(at + 2),
-        tl.load(at + 3),
-        tl.load(at + 4),
-        tl.load(at + 5),
-    )
+@device_function
+def load_param_scalars(scalars: tl.tensor, row: tl.tensor) -> ParamScalars:
+    return ParamScalars(*load_fields(scalars + GLOBAL_WORDS + row * PARAM_WORDS, 1, PARAM_WORDS))
 
 
-@helper
-def store_row(ledger: tl.tensor, row: tl.tensor, values: Row, mask: tl.tensor) -> None:
-    at = ledger + ROWS_AT + row * ROW_WORDS
-    for field in tl.static_range(ROW_WORDS):
+@device_function
+def store_param_scalars(
+    scalars: tl.tensor, row: tl.tensor, values: ParamScalars, mask: tl.tensor
+) -> None:
+    at = scalars + GLOBAL_WORDS + row * PARAM_WORDS
+    for field in tl.static_range(PARAM_WORDS):
         tl.store(at + field, values[field], mask=mask)

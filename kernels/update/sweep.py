@@ -1,30 +1,30 @@
 """The multi-tensor kernel. Each program sweeps one chunk; whichever finishes last adds up the
-chunks' sums in chunk order and settles the ledger, so no program ever waits for another.
+chunks' sums in chunk order and updates the device scalars, so no program waits for another.
 """
 
 import triton
 import triton.language as tl
 
-from sgdhess_fused.kernels.device_function import helper
+from sgdhess_fused.kernels.device_function import device_function
 from sgdhess_fused.kernels.update.chunk import sweep_chunk
-from sgdhess_fused.kernels.update.finalize import settle
+from sgdhess_fused.kernels.update.finalize import finalize
 from sgdhess_fused.kernels.update.records import (
     ADAPTIVE,
     APPLY,
     FIRST_CHUNK_COLUMN,
     SINGLE,
     UPDATE,
+    load_global_scalars,
     load_group,
-    load_row,
-    load_signals,
+    load_inputs,
+    load_param_scalars,
     load_step,
     load_tensor,
-    load_totals,
 )
-from sgdhess_fused.kernels.update.scalars import judge, resolve
+from sgdhess_fused.kernels.update.scalars import decide, make_coefficients
 
 
-@helper
+@device_function
 def position_of(
     chunk: tl.tensor, first_chunks: tl.tensor, begin: tl.tensor, end: tl.tensor
 ) -> tl.tensor:
@@ -39,9 +39,9 @@ def position_of(
     return low
 
 
-@helper
+@device_function
 def finishes_last(ticket: tl.tensor) -> tl.tensor:
-    # Every thread reads the ledger, but one draws the ticket for them all.
+    # Every thread reads the device scalars, but one draws the ticket for them all.
     tl.debug_barrier()
     # Release publishes this program's sums; acquire shows the last program everyone else's.
     drawn = tl.atomic_add(ticket, 1, sem="acq_rel", scope="gpu")
@@ -51,8 +51,8 @@ def finishes_last(ticket: tl.tensor) -> tl.tensor:
 @triton.jit
 def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations here as types
     table,
-    ledger,
-    signals_at,
+    scalars,
+    inputs_at,
     chunk_sums,
     columns_at,
     height,
@@ -72,16 +72,20 @@ def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations he
     chunk = tl.program_id(0).to(tl.int64)
     position = position_of(chunk, columns + height * FIRST_CHUNK_COLUMN, begin, end)
     tensor = load_tensor(columns, height, position)
-    step, signals, totals = load_step(table), load_signals(signals_at), load_totals(ledger)
-    verdict = judge(step, signals, totals, SWEEP)
+    step, inputs, global_scalars = (
+        load_step(table),
+        load_inputs(inputs_at),
+        load_global_scalars(scalars),
+    )
+    decision = decide(step, inputs, global_scalars, SWEEP)
 
     # A single sweep needs no sum, but for the adaptive rule's G².
     SUMS: tl.constexpr = RULE == ADAPTIVE if SWEEP == SINGLE else SWEEP != APPLY and SWEEP != UPDATE
     momentum = tl.full((), 0, tl.float64)
     gradient = momentum
-    if verdict.skip == 0:
-        group, row = load_group(table, tensor.group), load_row(ledger, tensor.row)
-        c = resolve(step, signals, totals, verdict, group, row, RULE, REAL)
+    if decision.skip == 0:
+        group, last = load_group(table, tensor.group), load_param_scalars(scalars, tensor.row)
+        c = make_coefficients(step, inputs, global_scalars, decision, group, last, RULE, REAL)
         squares = sweep_chunk(
             tensor, c, chunk - tensor.first_chunk, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, TILE
         )
@@ -95,7 +99,7 @@ def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations he
 
     if finishes_last(table):
         tl.store(table, 0)  # the ticket is zero between launches
-        settle(
-            table, ledger, signals_at, chunk_sums, columns, height, begin, end,
+        finalize(
+            table, scalars, inputs_at, chunk_sums, columns, height, begin, end,
             SWEEP, SUMS, RULE, REAL,
         )  # fmt: skip

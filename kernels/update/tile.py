@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from sgdhess_fused.kernels.device_function import helper
+from sgdhess_fused.kernels.device_function import device_function
 
 
 class Tile(NamedTuple):
@@ -20,28 +20,28 @@ class Tile(NamedTuple):
     momentum: tl.tensor
     second: tl.tensor
     compensation: tl.tensor
-    inside: tl.tensor  # a scalar if every lane is, which keeps the accesses 128 bits wide
+    inside: tl.tensor  # a scalar if every element is, which keeps the accesses 128 bits wide
 
 
 class Squares(NamedTuple):
-    """Partial sums of squares, one for every four lanes of a tile."""
+    """Partial sums of squares, one for every four elements of a tile."""
 
     momentum: tl.tensor
     gradient: tl.tensor
 
 
-@helper
+@device_function
 def load(tile: Tile, pointers: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """The stored bits; zeros, and no access, if not wanted or past the end."""
     return tl.load(pointers, mask=tl.where(wanted, tile.inside, False), other=0)
 
 
-@helper
+@device_function
 def store(tile: Tile, pointers: tl.tensor, bits: tl.tensor, wanted: tl.tensor) -> None:
     tl.store(pointers, bits, mask=tl.where(wanted, tile.inside, False))
 
 
-@helper
+@device_function
 def widen(bits: tl.tensor) -> tl.tensor:
     value = bits
     if bits.dtype.is_uint16():
@@ -51,7 +51,7 @@ def widen(bits: tl.tensor) -> tl.tensor:
     return value
 
 
-@helper
+@device_function
 def narrow(value: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """Round to nearest, ties to even."""
     if STORED.is_uint16():
@@ -63,8 +63,8 @@ def narrow(value: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     return bits
 
 
-@helper
-def over_root(numerator: tl.tensor, square: tl.tensor, eps: tl.tensor) -> tl.tensor:
+@device_function
+def divide_by_root(numerator: tl.tensor, square: tl.tensor, eps: tl.tensor) -> tl.tensor:
     """numerator / (√square + eps). In fp32, Triton's plain `/` and `sqrt` are approximate."""
     if square.dtype.is_fp64():
         quotient = numerator / (tl.sqrt(square) + eps)
@@ -73,11 +73,11 @@ def over_root(numerator: tl.tensor, square: tl.tensor, eps: tl.tensor) -> tl.ten
     return quotient
 
 
-@helper
+@device_function
 def add_squares(sums: tl.tensor, value: tl.tensor) -> tl.tensor:
     """Add four neighbours' squares to each sum, in fp64, where no fp32 value overflows.
 
-    A sum for each lane would crowd out the loads, and `tl.sum` takes its order from the layout.
+    A sum for each element would crowd out the loads, and `tl.sum` takes its order from the layout.
     """
     even, odd = tl.split(tl.reshape(value.to(tl.float64), (sums.shape[0], 2, 2)))
     a, c = tl.split(even)

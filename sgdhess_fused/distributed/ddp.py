@@ -16,7 +16,7 @@ NO_TERM_FROM_BACKWARD = (
 )
 
 
-class Wrappers:
+class LiveDDPs:
     """Every live DistributedDataParallel, those inside the composable `replicate` too."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Wrappers:
         self._live = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._needs_search = True
-        register_module_module_registration_hook(self._notice)
+        register_module_module_registration_hook(self._on_module_registration)
 
     def search_again(self) -> None:
         """The hook misses wrappers that are older than it, copied or unpickled.
@@ -34,7 +34,7 @@ class Wrappers:
         """
         self._needs_search = True
 
-    def serve(self, optimizer: Optimizer) -> None:
+    def watch(self, optimizer: Optimizer) -> None:
         """Have wrappers that are built later explain create_graph for its parameters."""
         self._optimizers.add(optimizer)
 
@@ -69,11 +69,13 @@ class Wrappers:
                 hooked.add(id(param))
                 weakref.finalize(wrapper, param.register_post_accumulate_grad_hook(explain).remove)
 
-    def _notice(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    def _on_module_registration(
+        self, parent: nn.Module, name: str, child: nn.Module | None
+    ) -> None:
         if isinstance(parent, DistributedDataParallel) and child is not None:
             self._live.setdefault(parent, set())
             groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
             self.explain_create_graph(parent, child, (p for g in groups for p in g["params"]))
 
 
-wrappers = Wrappers()
+live_ddps = LiveDDPs()

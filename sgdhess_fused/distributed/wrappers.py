@@ -9,9 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sgdhess_fused.distributed.ddp import NO_TERM_FROM_BACKWARD, wrappers
+from sgdhess_fused.distributed.ddp import NO_TERM_FROM_BACKWARD, live_ddps
 from sgdhess_fused.distributed.dtensor import Ranks, is_sharded
-from sgdhess_fused.torch_private import distributed as private
+from sgdhess_fused.torch_private.distributed import (
+    ZERO_REDUNDANCY_MODULE,
+    delays_all_reduce,
+    fsdp2_parameters,
+    is_disguised_shard,
+    is_fsdp1_parameter,
+)
 
 _SHARD_INSTEAD = (
     "For the exact term, use sgdhess_fused.shard(model) and optimizer.correct(loss).backward(). "
@@ -24,16 +30,16 @@ def _is_distributed() -> bool:
 
 
 def check_new_optimizer() -> None:
-    wrappers.search_again()
+    live_ddps.search_again()
     _refuse_zero_redundancy()
 
 
 def check_new_group(optimizer: torch.optim.Optimizer, params: Sequence[Tensor]) -> None:
-    wrappers.serve(optimizer)
+    live_ddps.watch(optimizer)
     if _is_distributed():
         _refuse_hidden_shards(params)
-        for wrapper in wrappers.around(params):
-            wrappers.explain_create_graph(wrapper, wrapper.module, params)
+        for wrapper in live_ddps.around(params):
+            live_ddps.explain_create_graph(wrapper, wrapper.module, params)
 
 
 def check_step(params: Sequence[Tensor]) -> None:
@@ -45,7 +51,7 @@ def check_step(params: Sequence[Tensor]) -> None:
 def check_term_from_backward(params: Sequence[Tensor]) -> None:
     """Refuse FSDP2, whose gradients reach the parameters behind autograd's back."""
     sharded = {id(param) for param in params if is_sharded(param)}
-    if sharded and not sharded.isdisjoint(map(id, private.fsdp2_parameters())):
+    if sharded and not sharded.isdisjoint(map(id, fsdp2_parameters())):
         raise RuntimeError(
             "Under fully_shard (FSDP2), autograd cannot reach the sharded parameters, so neither "
             f"correct() nor create_graph=True can supply the Hessian term. {_SHARD_INSTEAD}"
@@ -53,7 +59,7 @@ def check_term_from_backward(params: Sequence[Tensor]) -> None:
 
 
 def check_drop_in(params: Sequence[Tensor]) -> None:
-    if _is_distributed() and wrappers.around(params):
+    if _is_distributed() and live_ddps.around(params):
         raise RuntimeError(NO_TERM_FROM_BACKWARD)
 
 
@@ -62,14 +68,14 @@ def check_correct(params: Sequence[Tensor]) -> None:
         return
     _refuse_hidden_shards(params)
     check_term_from_backward(params)
-    for wrapper in wrappers.around(params):
+    for wrapper in live_ddps.around(params):
         if wrapper.static_graph:
             raise RuntimeError(
                 "correct() cannot run under DistributedDataParallel(static_graph=True), which "
                 "counts on one backward pass over the same graph each step. Pass "
                 "static_graph=False, or use lookahead=True with a plain backward()."
             )
-        if private.delays_all_reduce(wrapper):
+        if delays_all_reduce(wrapper):
             raise RuntimeError(
                 "correct() would start DistributedDataParallel's delayed all-reduce before the "
                 "gradients are complete. Leave delay_all_reduce_named_params out."
@@ -83,7 +89,7 @@ def mean_over_ranks(total: Tensor, count: Tensor, params: Sequence[Tensor]) -> T
     sums = torch.stack([total, count.to(total)])
     groups = {
         tuple(dist.get_process_group_ranks(wrapper.process_group)): wrapper.process_group
-        for wrapper in wrappers.around(params)
+        for wrapper in live_ddps.around(params)
     }
     if len(groups) > 1:
         raise RuntimeError(
@@ -108,7 +114,7 @@ def mean_over_ranks(total: Tensor, count: Tensor, params: Sequence[Tensor]) -> T
 
 def _refuse_zero_redundancy() -> None:
     """It keeps no mark on the optimizer that it builds and steps, but it is on the call stack."""
-    module = sys.modules.get(private.ZERO_REDUNDANCY_MODULE)
+    module = sys.modules.get(ZERO_REDUNDANCY_MODULE)
     frame = inspect.currentframe() if module else None
     while frame is not None:
         if frame.f_globals is vars(module):
@@ -120,12 +126,12 @@ def _refuse_zero_redundancy() -> None:
 
 
 def _refuse_hidden_shards(params: Sequence[Tensor]) -> None:
-    if any(map(private.is_fsdp1_parameter, params)):
+    if any(map(is_fsdp1_parameter, params)):
         raise RuntimeError(
             "FullyShardedDataParallel (FSDP1) passes shards off as whole tensors, but the Hessian "
             f"term and the norms span all ranks. {_SHARD_INSTEAD}"
         )
-    if any(map(private.is_disguised_shard, params)):
+    if any(map(is_disguised_shard, params)):
         raise RuntimeError(
             "Data parallelism by DDP or replicate() around tensor parallelism passes shards off as "
             "whole tensors, but the norms span all ranks. Use tensor parallelism alone, or put "

@@ -10,9 +10,15 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from sgdhess_fused.hessian.derivatives.graph import nodes_behind
-from sgdhess_fused.hessian.derivatives.repairs import repair_forward_node
-from sgdhess_fused.torch_private import autograd as private
+from sgdhess_fused.hessian.derivatives import registry
+from sgdhess_fused.hessian.derivatives.entries import Stage
+from sgdhess_fused.hessian.derivatives.graph import Graph
+from sgdhess_fused.torch_private.autograd import (
+    function_modes,
+    next_sequence_number,
+    sequence_number,
+    weight_norm,
+)
 
 # Where each takes `dropout_p`. A mode is off while it handles a call, so it never sees the
 # attention inside multi_head_attention_forward.
@@ -21,7 +27,7 @@ _DROPOUT_POSITION = {
     functional.multi_head_attention_forward: 10,
 }
 _RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
-_WATCHED = {*_DROPOUT_POSITION, *_RNNS, functional.hardsigmoid, private.weight_norm}
+_WATCHED = {*_DROPOUT_POSITION, *_RNNS, functional.hardsigmoid, weight_norm}
 
 
 @contextlib.contextmanager
@@ -29,19 +35,25 @@ def twice_differentiable() -> Iterator[None]:
     """Run a forward pass so that its gradient has an exact derivative.
 
     `loss.backward(create_graph=True)` needs it for fused attention, weight_norm and hardsigmoid.
-    `opt.correct(loss)` needs it only on a GPU, for attention with dropout and for RNNs.
+    `opt.correct(loss)` needs it only on a GPU, for attention with dropout and for RNNs. Those two
+    are also all whose kernels it changes: to the MATH backend, and away from cuDNN.
 
-        with twice_differentiable():
-            loss = loss_fn(model(x), y)
-        loss.backward(create_graph=True)
-        opt.step()
+    Example:
+        >>> x = torch.randn(1, 2, 4, 8, requires_grad=True)
+        >>> optimizer = SGDHess([x])
+        >>> for _ in range(2):
+        ...     optimizer.zero_grad()
+        ...     with twice_differentiable():
+        ...         loss = torch.nn.functional.scaled_dot_product_attention(x, x, x).square().mean()
+        ...     loss.backward(create_graph=True)
+        ...     optimizer.step()
     """
     with _TwiceDifferentiable():
         yield
 
 
 def is_active() -> bool:
-    return any(isinstance(mode, _TwiceDifferentiable) for mode in private.function_modes())
+    return any(isinstance(mode, _TwiceDifferentiable) for mode in function_modes())
 
 
 class _TwiceDifferentiable(TorchFunctionMode):
@@ -55,12 +67,12 @@ class _TwiceDifferentiable(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or func not in _WATCHED or not torch.is_grad_enabled():
             return func(*args, **kwargs)
-        first = private.next_sequence_number()
+        first = next_sequence_number()
         with _kernels_for(func, args, kwargs):
             result = func(*args, **kwargs)
         outputs = [result] if isinstance(result, Tensor) else result
-        for node in nodes_behind(outputs, lambda node: private.sequence_number(node) < first):
-            repair_forward_node(node)
+        graph = Graph(outputs, stop_at=lambda node: sequence_number(node) < first)
+        registry.prepare(graph, Stage.FORWARD)
         return result
 
 

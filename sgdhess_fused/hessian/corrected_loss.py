@@ -1,31 +1,21 @@
 """A node worth `loss` whose backward leaves g + c·H·d in `.grad`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from sgdhess_fused import devices
 from sgdhess_fused.distributed.dtensor import Ranks, is_sharded, local_operand, shard_count
-from sgdhess_fused.hessian.derivatives.graph import nodes_behind
+from sgdhess_fused.hessian.derivatives import registry
+from sgdhess_fused.hessian.derivatives.entries import Stage
+from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.hessian.gradients import differentiable_gradients
 from sgdhess_fused.hessian.product import Tensors, all_finite, float16_product, product
-from sgdhess_fused.torch_private import autograd as private
-from sgdhess_fused.torch_private.distributed import FSDP2_NODE, SYNC_BATCH_NORM_NODE
-from sgdhess_fused.torch_private.optim import norm_of_each
-from sgdhess_fused.update.scalars import scalar_dtype
+from sgdhess_fused.torch_private.autograd import gradient_hooks_muted
+from sgdhess_fused.torch_private.optim import foreach_norm
 
-_HIDDEN_COLLECTIVES = {
-    SYNC_BATCH_NORM_NODE: (
-        "SyncBatchNorm's backward sums across ranks outside autograd, so the Hessian term would "
-        "miss it. Use BatchNorm or GroupNorm, or lookahead=True with a plain backward()."
-    ),
-    FSDP2_NODE: (
-        "The loss passes through a fully_shard (FSDP2) module, which frees its weights before the "
-        "Hessian term is done with them. Use sgdhess_fused.shard(model), or lookahead=True."
-    ),
-}
 NO_PARAMETER_USED = (
     "The loss depends on none of this optimizer's parameters as far as autograd can see. "
     "Build the optimizer after wrapping, moving or replacing the model's parameters. "
@@ -33,37 +23,43 @@ NO_PARAMETER_USED = (
 )
 
 
-class Term(Protocol):
-    """The optimizer's side of one call of `correct`."""
+class HessianTerm(Protocol):
+    """The optimizer's side of one call of `correct`. Each c includes the call's weight."""
 
-    owner: object
+    params: Sequence[Tensor]
     weight: float
-    wants_product: bool
-    wants_squared_norm: bool
+    needs_hvp: bool
+    needs_squared_norm: bool
 
-    def directions(self, params: Sequence[Tensor], factor: Tensor) -> Tensors:
+    @property
+    def owner(self) -> object:
+        """The same for all calls on one optimizer."""
+
+    def displacements(self, params: Sequence[Tensor], factor: Tensor) -> Tensors:
         """factor × d, or None where d is zero."""
 
-    def ratios(self, params: Sequence[Tensor]) -> Sequence[Tensor | float]:
+    def coefs(self, params: Sequence[Tensor]) -> Sequence[Tensor | float]:
         """Each parameter's c."""
 
-    def common_ratio(self, params: Sequence[Tensor]) -> Tensor | float | None:
+    def common_coef(self, params: Sequence[Tensor]) -> Tensor | float | None:
         """The c of them all, or None if they may differ."""
 
     def begin_backward(self) -> None:
         """Raise if the term is no longer valid."""
 
     def record(self, squared_norm: Tensor | None) -> None:
-        """The term is on its way into `.grad`; ‖∇loss‖² comes with it if wanted."""
+        """The term is on its way into `.grad`; ‖∇loss‖² comes with it if needed."""
 
 
-# From the upstream gradient and the loss to the gradients of the node's other inputs.
-Backward = Callable[[Tensor, Tensor], Tensors]
+# From the upstream gradient to the gradients of the node's other inputs.
+Backward = Callable[[Tensor], Tensors]
 
 
 class CorrectedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, term: Term, backward: Backward, loss: Tensor, *others: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, term: HessianTerm, backward: Backward, loss: Tensor, *others: Tensor
+    ) -> Tensor:
         ctx.term, ctx.extra_gradients, ctx.count = term, backward, len(others)
         ctx.save_for_backward(loss)
         return loss.clone()
@@ -74,51 +70,139 @@ class CorrectedLoss(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, None, upstream, *[None] * ctx.count
         ctx.term.begin_backward()
-        return None, None, upstream, *ctx.extra_gradients(upstream, *ctx.saved_tensors)
+        _ = ctx.saved_tensors  # raises, before the term is recorded, if the graph was freed
+        return None, None, upstream, *ctx.extra_gradients(upstream)
 
 
-@dataclass
-class Survey:
-    params: list[Tensor]  # those of the optimizer that the loss depends on
-    has_other_leaves: bool
-    has_float16: bool
+def check_loss(loss: object) -> None:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(
+            f"correct() needs a scalar loss tensor, not {got}. Reduce it, as with mean()."
+        )
 
 
-def _survey(loss: Tensor, params: Sequence[Tensor], term: Term) -> Survey:
-    leaves = set()
-    has_float16 = torch.is_autocast_enabled(loss.device.type) and (
-        torch.get_autocast_dtype(loss.device.type) == torch.float16
+def corrected_loss(loss: Tensor, term: HessianTerm) -> Tensor:
+    frozen = not any(param.requires_grad for param in term.params)
+    if frozen or not (term.needs_hvp or term.needs_squared_norm):
+
+        def only_record(upstream: Tensor) -> Tensors:
+            term.record(None)
+            return ()
+
+        return CorrectedLoss.apply(term, only_record, loss)
+
+    graph = Graph([loss])
+    _refuse_second_correction(graph, term)
+    leaves = set(map(id, graph.leaves))
+    params = [param for param in term.params if id(param) in leaves or param is loss]
+    if not params:
+        raise RuntimeError(NO_PARAMETER_USED)
+    has_float16 = graph.has_float16 or (
+        torch.is_autocast_enabled(loss.device.type)
+        and torch.get_autocast_dtype(loss.device.type) == torch.float16
     )
-    for node in nodes_behind([loss]):
-        if private.kind(node) == private.LEAF_NODE:
-            leaves.add(id(private.leaf_of(node)))
-        elif reason := _HIDDEN_COLLECTIVES.get(private.kind(node)):
-            raise RuntimeError(reason)
-        elif getattr(getattr(node, "term", None), "owner", None) is term.owner:
+    # Sending c·d through the gradients' graph costs no extra pass, but it has one c for all, gives
+    # other optimizers' parameters a Hessian term too, and cannot be scaled apart from g.
+    has_other_leaves = len(leaves) > len(params)
+    if not (has_other_leaves or has_float16) and (coef := term.common_coef(params)) is not None:
+        return _with_hvp_in_same_pass(graph, params, term, coef)
+    return _with_hvp_in_own_pass(graph, params, term, has_float16)
+
+
+def _refuse_second_correction(graph: Graph, term: HessianTerm) -> None:
+    for nodes in graph.by_type.values():
+        if hasattr(nodes[0], "term") and any(_owner_of(node) is term.owner for node in nodes):
             raise RuntimeError(
                 "This loss already went through correct(), so its Hessian term would count twice. "
                 "Call correct() once, on the total loss."
             )
-        has_float16 = has_float16 or private.receives_float16(node)
-    used = [p for p in params if id(p) in leaves or p is loss]
-    return Survey(used, len(leaves) > len(used), has_float16)
+
+
+def _owner_of(node: object) -> object:
+    return getattr(getattr(node, "term", None), "owner", None)
+
+
+def _with_hvp_in_same_pass(
+    graph: Graph, params: list[Tensor], term: HessianTerm, coef: Tensor | float
+) -> Tensor:
+    (loss,) = graph.outputs
+    grads = differentiable_gradients(graph, params, values=term.needs_squared_norm)
+    squared_norm = gradient_squared_norm(grads, params, loss) if term.needs_squared_norm else None
+    varying = [
+        i for i, g in enumerate(grads) if term.needs_hvp and g is not None and g.requires_grad
+    ]
+
+    def backward(upstream: Tensor) -> Tensors:
+        _refuse_unequal_factors(upstream, params, term)
+        term.record(squared_norm)
+        factor = _plain(upstream).to(devices.scalar_dtype(upstream.device))
+        return term.displacements([params[i] for i in varying], factor * _on(coef, factor))
+
+    return CorrectedLoss.apply(term, backward, loss, *(grads[i] for i in varying))
+
+
+def _with_hvp_in_own_pass(
+    graph: Graph, params: list[Tensor], term: HessianTerm, has_float16: bool
+) -> Tensor:
+    (loss,) = graph.outputs
+    registry.prepare(graph, Stage.LOSS)  # so that correct() refuses, and not the backward pass
+
+    # All of it waits for the backward pass, because only then is the loss scale known.
+    def backward(upstream: Tensor) -> Tensors:
+        _refuse_unequal_factors(upstream, params, term)
+        seed = torch.where(upstream == 0, 1, upstream)
+        with torch.enable_grad():
+            values = term.needs_squared_norm or has_float16
+            grads = differentiable_gradients(graph, params, seed, values=values)
+        squared_norm = None
+        if term.needs_squared_norm:
+            squared_norm = gradient_squared_norm(grads, params, loss)
+            squared_norm = squared_norm / _plain(seed).to(squared_norm).square()
+
+        hvps: Tensors = [None] * len(params)
+        unscale = (_plain(upstream) != 0).float()
+        if term.needs_hvp:
+            steps = term.displacements(params, torch.ones_like(unscale))
+            with gradient_hooks_muted(params):  # they will see the sum
+                if has_float16 and any(d is not None for d in steps):
+                    hvps, scale = float16_product(grads, params, steps)
+                    unscale = unscale / scale.to(unscale.device)
+                else:
+                    hvps = product(grads, params, steps, retain_graph=True)
+        terms = [
+            weighted_product(hvp, coef, unscale)
+            for hvp, coef in zip(hvps, term.coefs(params), strict=True)
+        ]
+        _refuse_float16_overflow(terms, hvps, upstream)
+        term.record(squared_norm)
+        return terms
+
+    return CorrectedLoss.apply(term, backward, loss, *params)
 
 
 def gradient_squared_norm(grads: Tensors, params: Sequence[Tensor], like: Tensor) -> Tensor:
     """‖g‖², or for sharded parameters a number whose mean over the ranks is ‖g‖²."""
     present = [(g.detach(), p) for g, p in zip(grads, params, strict=True) if g is not None]
-    dtype = scalar_dtype(like.device)
+    dtype = devices.scalar_dtype(like.device)
     if not present:
         return torch.zeros((), dtype=dtype, device=like.device)
-    norms = norm_of_each([local_operand(g, p) for g, p in present], 2, dtype)
+    norms = foreach_norm([local_operand(g, p) for g, p in present], 2, dtype)
     counts = [shard_count(p) for _, p in present]
     norms = [n if k == 1 else n * k**0.5 for n, k in zip(norms, counts, strict=True)]
     return torch.stack([norm.to(like.device) for norm in norms]).square().sum()
 
 
-def _refuse_unequal_factors(upstream: Tensor, params: Sequence[Tensor], term: Term) -> None:
+def weighted_product(hvp: Tensor | None, coef: Tensor | float, unscale: Tensor) -> Tensor | None:
+    if hvp is None or (not isinstance(coef, Tensor) and coef == 0):
+        return None
+    wide = hvp.to(torch.promote_types(hvp.dtype, torch.float32))
+    return (wide * (unscale.to(wide.device, wide.dtype) * _on(coef, wide))).to(hvp.dtype)
+
+
+def _refuse_unequal_factors(upstream: Tensor, params: Sequence[Tensor], term: HessianTerm) -> None:
     """They multiply this rank's shard of d or of h, where they should multiply its own loss."""
-    if term.wants_product and (ranks := Ranks(params)).size > 1:
+    if term.needs_hvp and (ranks := Ranks(params)).size > 1:
         factor = _plain(upstream).double()
         if ranks.disagree_on(torch.stack([factor, torch.full_like(factor, term.weight)])):
             raise RuntimeError(
@@ -128,87 +212,9 @@ def _refuse_unequal_factors(upstream: Tensor, params: Sequence[Tensor], term: Te
             )
 
 
-def _plain(scalar: Any) -> Tensor:
-    return (scalar.full_tensor() if is_sharded(scalar) else scalar).reshape(())
-
-
-def corrected_loss(loss: Tensor, params: Sequence[Tensor], term: Term) -> Tensor:
-    frozen = not any(param.requires_grad for param in params)
-    if frozen or not (term.wants_product or term.wants_squared_norm):
-
-        def only_record(upstream: Tensor, loss: Tensor) -> Tensors:
-            term.record(None)
-            return ()
-
-        return CorrectedLoss.apply(term, only_record, loss)
-
-    survey = _survey(loss, params, term)
-    if not survey.params:
-        raise RuntimeError(NO_PARAMETER_USED)
-    # Sending c·d through the gradients' graph costs no extra pass, but it has one c for all, gives
-    # other optimizers' parameters a Hessian term too, and cannot be scaled apart from g.
-    if not (survey.has_other_leaves or survey.has_float16):
-        ratio = term.common_ratio(survey.params)
-        if ratio is not None:
-            return _folded(loss, survey.params, term, ratio)
-    return _outright(loss, survey, term)
-
-
-def _folded(loss: Tensor, params: list[Tensor], term: Term, ratio: Tensor | float) -> Tensor:
-    grads = differentiable_gradients(loss, params, values=term.wants_squared_norm)
-    squared_norm = gradient_squared_norm(grads, params, loss) if term.wants_squared_norm else None
-    curved = [
-        i for i, g in enumerate(grads) if term.wants_product and g is not None and g.requires_grad
-    ]
-
-    def backward(upstream: Tensor, loss: Tensor) -> Tensors:
-        _refuse_unequal_factors(upstream, params, term)
-        term.record(squared_norm)
-        factor = _plain(upstream).to(scalar_dtype(upstream.device))
-        return term.directions([params[i] for i in curved], factor * _on(ratio, factor))
-
-    return CorrectedLoss.apply(term, backward, loss, *(grads[i] for i in curved))
-
-
-def _outright(loss: Tensor, survey: Survey, term: Term) -> Tensor:
-    params = survey.params
-
-    # All of it waits for the backward pass, because only then is the loss scale known.
-    def backward(upstream: Tensor, loss: Tensor) -> Tensors:
-        _refuse_unequal_factors(upstream, params, term)
-        seed = torch.where(upstream == 0, 1, upstream)
-        with torch.enable_grad():
-            values = term.wants_squared_norm or survey.has_float16
-            grads = differentiable_gradients(loss, params, seed, values=values)
-        squared_norm = None
-        if term.wants_squared_norm:
-            squared_norm = gradient_squared_norm(grads, params, loss)
-            squared_norm = squared_norm / _plain(seed).to(squared_norm).square()
-
-        hvps: Tensors = [None] * len(params)
-        unscale = (_plain(upstream) != 0).float()
-        if term.wants_product:
-            directions = term.directions(params, torch.ones_like(unscale))
-            with private.gradient_hooks_muted(params):  # they will see the sum
-                if survey.has_float16 and any(d is not None for d in directions):
-                    hvps, scale = float16_product(grads, params, directions)
-                    unscale = unscale / scale.to(unscale.device)
-                else:
-                    hvps = product(grads, params, directions, retain_graph=True)
-        terms = [
-            weighted_product(h, ratio, unscale)
-            for h, ratio in zip(hvps, term.ratios(params), strict=True)
-        ]
-        _refuse_float16_overflow(terms, hvps, upstream)
-        term.record(squared_norm)
-        return terms
-
-    return CorrectedLoss.apply(term, backward, loss, *params)
-
-
 def _refuse_float16_overflow(terms: Tensors, hvps: Tensors, upstream: Tensor) -> None:
     narrow = [t for t in terms if t is not None and t.dtype == torch.float16]
-    if not narrow or (upstream.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not narrow or devices.is_capturing():
         return
     # While there is a loss scale to lower, GradScaler will see the overflow and lower it.
     if not all_finite(narrow) and all_finite(hvps) and _plain(upstream).abs() <= 1:
@@ -219,12 +225,9 @@ def _refuse_float16_overflow(terms: Tensors, hvps: Tensors, upstream: Tensor) ->
         )
 
 
-def _on(ratio: Tensor | float, like: Tensor) -> Tensor | float:
-    return ratio.to(like.device) if isinstance(ratio, Tensor) else ratio
+def _plain(scalar: Any) -> Tensor:
+    return (scalar.full_tensor() if is_sharded(scalar) else scalar).reshape(())
 
 
-def weighted_product(hvp: Tensor | None, ratio: Tensor | float, unscale: Tensor) -> Tensor | None:
-    if hvp is None or (not isinstance(ratio, Tensor) and ratio == 0):
-        return None
-    wide = hvp.to(torch.promote_types(hvp.dtype, torch.float32))
-    return (wide * (unscale.to(wide.device, wide.dtype) * _on(ratio, wide))).to(hvp.dtype)
+def _on(coef: Tensor | float, like: Tensor) -> Tensor | float:
+    return coef.to(like.device) if isinstance(coef, Tensor) else coef

@@ -5,13 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
+from sgdhess_fused import devices
 from sgdhess_fused.distributed.dtensor import Ranks, local
-from sgdhess_fused.hessian.derivatives.dtensor import refuse_unrepaired
-from sgdhess_fused.hessian.derivatives.graph import nodes_behind
-from sgdhess_fused.hessian.gradients import autocast_disabled, check_gradient_graph
-from sgdhess_fused.torch_private import autograd as private
+from sgdhess_fused.hessian.gradients import autocast_disabled, drop_in_graph
 
 Tensors = Sequence[Tensor | None]
 
@@ -69,14 +66,12 @@ def drop_in_product(
     grads: Tensors, params: Sequence[Tensor], directions: Tensors, loss_scale: Tensor | None
 ) -> tuple[list[Tensor | None], Tensor | None]:
     """H·d after `backward(create_graph=True)`, and how many times too large it is."""
-    nodes = list(nodes_behind(grads))
-    refuse_unrepaired(grads, nodes)
-    check_gradient_graph(grads)
+    graph = drop_in_graph(grads)
     if all(d is None for d in directions):
         return [None] * len(params), None
-    _refuse_replaced_gradients(grads, params, directions, nodes)
+    _refuse_replaced_gradients(grads, params, directions, graph.leaves)
     with _explaining_a_spent_graph():
-        if any(map(private.receives_float16, nodes)):
+        if graph.has_float16:
             hvps, factor = float16_product(grads, params, directions)
         elif loss_scale is None:
             return product(grads, params, directions, retain_graph=False), None
@@ -95,7 +90,7 @@ def float16_product(
     d. So GradScaler could never recover: wait for the result here, and retry with a smaller d.
     """
     factor = float16_scale(directions)
-    can_wait = not (factor.is_cuda and torch.cuda.is_current_stream_capturing())
+    can_wait = not devices.is_capturing()
     for retries_left in reversed(range(RETRIES + 1 if can_wait else 1)):
         hvps = product(grads, params, scaled(directions, factor), retain_graph=True)
         if not retries_left or all_finite(hvps) or not all_finite(grads):
@@ -109,7 +104,7 @@ def all_finite(tensors: Tensors) -> bool:
 
 
 def _refuse_replaced_gradients(
-    grads: Tensors, params: Sequence[Tensor], directions: Tensors, nodes: Sequence[Node]
+    grads: Tensors, params: Sequence[Tensor], directions: Tensors, leaves: Sequence[Tensor]
 ) -> None:
     """H is symmetric: if other gradients depend on a parameter, its own cannot be a constant."""
     graphless = {
@@ -117,7 +112,6 @@ def _refuse_replaced_gradients(
         for p, g, d in zip(params, grads, directions, strict=True)
         if g is not None and d is not None and not g.requires_grad
     }
-    leaves = (private.leaf_of(n) for n in nodes if private.kind(n) == private.LEAF_NODE)
     if graphless and not graphless.isdisjoint(map(id, leaves)):
         raise RuntimeError(
             "A .grad was replaced after backward(create_graph=True) and lost its graph, so its "

@@ -24,13 +24,25 @@ _FLATTENING = {DistributedType.DEEPSPEED: "DeepSpeed", DistributedType.MEGATRON_
 class Corrector:
     """`optimizer.correct` for an optimizer that `accelerator.prepare` has wrapped.
 
-        correct = Corrector(accelerator, optimizer)
-        ...
-        accelerator.backward(correct(loss))
+    Call it on each loss. Under look-ahead it returns the loss as it is.
 
     Args:
+        accelerator: the one that prepared the optimizer.
+        optimizer: what `accelerator.prepare` returned for one of this package's optimizers.
         correct_every: take the Hessian term from one micro-batch in this many. Above 1, the
             corrector joins `accelerator.save_state`, so make it before `load_state`.
+
+    Raises:
+        TypeError: the optimizer is not prepared, or is not one of this package's.
+        ValueError: `correct_every` is not a whole number above 0.
+        RuntimeError: the accelerator uses DeepSpeed or Megatron-LM, or compiles an exact run.
+
+    Example:
+        >>> accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 1)
+        >>> model, optimizer = accelerator.prepare(model, AdamHess(model.parameters()))
+        >>> correct = Corrector(accelerator, optimizer)
+        >>> accelerator.backward(correct(model(torch.randn(8, 4)).square().mean()))
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -67,12 +79,34 @@ class Corrector:
 
 
 def refuse_flattening(accelerator: Accelerator) -> None:
+    """Check that the optimizer will be given the model's own parameters, not flat copies.
+
+    Args:
+        accelerator: the run's.
+
+    Raises:
+        RuntimeError: it uses DeepSpeed or Megatron-LM.
+
+    Example:
+        >>> refuse_flattening(Accelerator(cpu=True))
+    """
     if name := _FLATTENING.get(accelerator.distributed_type):
         raise RuntimeError(NO_DEEPSPEED.format(name))
 
 
 def refuse_compiling(accelerator: Accelerator, optimizer: Optimizer) -> None:
-    """`correct()` would refuse too, but only after the wait for the compiler."""
+    """Check that an exact run is not compiled. `correct()` would, but after the compiler's wait.
+
+    Args:
+        accelerator: the run's.
+        optimizer: one of this package's, prepared or not.
+
+    Raises:
+        RuntimeError: the accelerator compiles the model, and the optimizer does not look ahead.
+
+    Example:
+        >>> refuse_compiling(Accelerator(cpu=True), SGDHess([torch.ones(1, requires_grad=True)]))
+    """
     compiles = accelerator.state.dynamo_plugin.backend != DynamoBackend.NO
     if not looks_ahead(unwrapped(optimizer)) and compiles:
         raise RuntimeError(
@@ -85,10 +119,22 @@ def report_skipped_steps(wrapper: AcceleratedOptimizer) -> RemovableHandle:
     """Make `step_was_skipped` true after an fp16 overflow, so that schedulers wait.
 
     Accelerate infers a skip from `step` not being called, but ours is called and skips by itself.
+    `Corrector` and the Trainer's mixin do this for you. The handle that it returns undoes it.
+
+    Args:
+        wrapper: what `accelerator.prepare` returned for one of this package's optimizers.
+
+    Raises:
+        TypeError: it wraps another optimizer.
+
+    Example:
+        >>> accelerator = Accelerator(cpu=True)
+        >>> optimizer = accelerator.prepare(SGDHess([torch.ones(1, requires_grad=True)]))
+        >>> report_skipped_steps(optimizer).remove()
     """
 
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        _, found_inf = optimizer._scaler_signals()
+        _, found_inf = optimizer._scaler_inputs()
         if found_inf is not None and found_inf.item():
             wrapper._accelerate_step_called = False
 

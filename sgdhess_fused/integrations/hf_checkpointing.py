@@ -8,10 +8,23 @@ from sgdhess_fused.hessian.checkpoint import checkpoint
 
 
 def enable_checkpointing(model: Any) -> None:
-    """Checkpoint each layer of a transformers model, or a peft model around one, in train mode.
+    """Run each layer through `sgdhess_fused.checkpoint` while the model is in train mode.
 
     It takes the place of the model's own switch and of `TrainingArguments`' one, either of which
     would put torch's checkpoint back.
+
+    Args:
+        model: a transformers model, or a peft model around one.
+
+    Raises:
+        ValueError: the model has no checkpointing points.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_layer=1, n_head=1, n_embd=8))
+        >>> enable_checkpointing(model)
+        >>> model.is_gradient_checkpointing
+        True
     """
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise ValueError(

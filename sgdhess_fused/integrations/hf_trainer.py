@@ -38,7 +38,19 @@ class HessianTrainerMixin(_Trainer):
     arguments that it would give AdamW.
 
     Args:
+        args, kwargs: the Trainer's.
         correct_every: take the Hessian term from one micro-batch in this many.
+
+    Raises:
+        ValueError: `correct_every` is not a whole number above 0, or `optim`, `optim_args` or the
+            checkpointing options ask for what takes no Hessian term.
+        RuntimeError: the run uses DeepSpeed or Megatron-LM, or compiles an exact step.
+        TypeError: the optimizer is not one of this package's.
+
+    Example:
+        >>> from transformers import Seq2SeqTrainer
+        >>> class HessianSeq2SeqTrainer(HessianTrainerMixin, Seq2SeqTrainer):
+        ...     pass
     """
 
     def __init__(self, *args: Any, correct_every: int = 1, **kwargs: Any) -> None:
@@ -73,7 +85,18 @@ class HessianTrainerMixin(_Trainer):
 
 
 class HessianTrainer(HessianTrainerMixin, Trainer):
-    """`transformers.Trainer` with `HessianTrainerMixin`."""
+    """`transformers.Trainer` with `HessianTrainerMixin`, which says what it raises.
+
+    Args:
+        args, kwargs: the Trainer's.
+        correct_every: take the Hessian term from one micro-batch in this many.
+
+    Example:
+        >>> arguments = TrainingArguments("run", learning_rate=1e-4, use_cpu=True)
+        >>> trainer = HessianTrainer(torch.nn.Linear(4, 1), arguments, correct_every=4)
+        >>> type(trainer.create_optimizer()).__name__
+        'AdamHess'
+    """
 
 
 class _HessianCallback(TrainerCallback):

@@ -23,8 +23,19 @@ else:
 class HessianModuleMixin(LightningModule):
     """Corrects each loss that `training_step` returns. List it before LightningModule.
 
-    class Model(HessianModuleMixin, LightningModule):
-        correct_every = 4  # optional: the Hessian term from one micro-batch in four
+    Attributes:
+        correct_every: take the Hessian term from one micro-batch in this many.
+
+    Raises:
+        RuntimeError: in training, under manual optimization or DeepSpeed.
+        TypeError: in training, if the optimizer is not one of this package's.
+
+    Example:
+        >>> import lightning
+        >>> class Model(HessianModuleMixin, lightning.LightningModule):
+        ...     correct_every = 4
+        ...     def configure_optimizers(self):
+        ...         return AdamHess(self.parameters())
     """
 
     correct_every: int = 1

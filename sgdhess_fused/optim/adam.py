@@ -3,22 +3,121 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from sgdhess_fused.distributed.dtensor import local
 from sgdhess_fused.optim.base import HessianOptimizer
-from sgdhess_fused.optim.options import number, shared_terms
-from sgdhess_fused.update.plan import Group, Rule
+from sgdhess_fused.optim.options import number, shared_options
+from sgdhess_fused.update.rule import (
+    GroupOptions,
+    Moments,
+    Move,
+    ParamState,
+    ParamValues,
+    Rule,
+    RuleKernel,
+    TorchCheckpoint,
+    squared_norm,
+    times,
+)
+from sgdhess_fused.update.scalars import ParamScalar
+
+
+class AdamRule(Rule):
+    kernel = RuleKernel.ADAM
+    torch_checkpoint = TorchCheckpoint(
+        "AdamW", "amsgrad", frozenset({"step", "exp_avg", "exp_avg_sq"})
+    )
+    momentum_key, second_key = "exp_avg", "exp_avg_sq"
+    always_has_second = True
+    param_scalars = (*Rule.param_scalars, ParamScalar.STEP_EPS)
+
+    def read_group(self, group: Mapping[str, Any]) -> GroupOptions:
+        betas = group["betas"]
+        if not isinstance(betas, Sequence) or len(betas) != 2:
+            raise ValueError(f"betas must be a pair of numbers, not {betas!r}.")
+        beta1, beta2 = number("betas[0]", betas[0], below=1), number("betas[1]", betas[1], below=1)
+        eps = number("eps", group["eps"])
+        return GroupOptions(
+            momentum_coef=beta1, grad_coef=1 - beta1, beta2=beta2, eps=eps, **shared_options(group)
+        )
+
+    def direction(self, state: ParamState) -> Tensor:
+        direction = torch.empty_like(state["exp_avg"])
+        denominator = torch.sqrt(local(state["exp_avg_sq"]), out=local(direction))
+        # Where there was no step there is no step_eps, and this could be 0/0.
+        denominator.add_(state["step_eps"]).masked_fill_(state["step_scale"] == 0, 1)
+        torch.div(local(state["exp_avg"]), denominator, out=denominator)
+        return direction
+
+    def new_moments(
+        self, old: ParamValues, group: GroupOptions, alpha: Tensor, *, grad_is_corrected: bool
+    ) -> Moments:
+        assert old.second is not None
+        direction = old.momentum / (old.second.sqrt() + old.scalars[ParamScalar.STEP_EPS])
+        offset = times(old.scalars[ParamScalar.LOOKAHEAD_SCALE], direction)
+        u = old.grad + times(group.correction * group.momentum_coef / alpha, old.hvp)
+        v = group.beta2 * old.second + (1 - group.beta2) * u * u
+        return Moments(group.momentum_coef * old.momentum + alpha * u, v, squared_norm(v), offset)
+
+    def move(
+        self, weight: Tensor, new: Moments, group: GroupOptions, scalars: Tensor, norm: Tensor
+    ) -> Move:
+        step, lr = scalars[ParamScalar.STEP], scalars[ParamScalar.ETA]
+        root = (1 - group.beta2**step).sqrt()
+        scalars[ParamScalar.STEP_EPS] = group.eps * root
+        direction = new.momentum / (new.second.sqrt() + scalars[ParamScalar.STEP_EPS])
+        shift = -new.lookahead_offset - lr * group.weight_decay * (weight - new.lookahead_offset)
+        return Move(-lr * root / (1 - group.momentum_coef**step), direction, shift, new.second)
 
 
 class AdamHess(HessianOptimizer):
-    """AdamW on u = g + γ·β₁/(1−β₁)·H·d, where d is AdamW's last step without its decay.
+    """AdamW on a Hessian-corrected gradient.
 
-    With correction=0 it is torch.optim.AdamW, whose lr, betas, eps and weight_decay it takes and
-    whose checkpoints it loads. `HessianOptimizer` has the shared keywords.
+    With g the gradient, d the last step and h = H·d over all parameters, at step t::
+
+        u = g + γ·β₁/(1−β₁)·h
+        m = β₁m + (1−β₁)u
+        v = β₂v + (1−β₂)u²
+        d = −lr·(m/(1−β₁ᵗ)) / (√(v/(1−β₂ᵗ)) + eps)
+        x += d − lr·λx
+
+    With correction=0 it is torch.optim.AdamW, whose checkpoints it loads. `HessianOptimizer` lists
+    the ways to supply h.
+
+    Args:
+        params: tensors, (name, tensor) pairs, or dicts that define parameter groups.
+        lr: the learning rate, a number or a tensor of one element.
+        betas: β₁ and β₂, each below 1.
+        eps: keeps the denominator above zero.
+        weight_decay: λ, decoupled as in AdamW. It is no part of d.
+        correction: γ, the strength of the Hessian term. 0 turns it off.
+        maximize: ascend the loss; it negates g and h.
+        backend: "auto", "native", "triton" or "reference".
+        skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
+        kahan: carry the rounding error of 16-bit weights into the next step.
+        lookahead: approximate h by letting the weights rest ahead of the iterate.
+
+    Raises:
+        ValueError: an option is out of range, a parameter is listed twice or is not real, or an
+            option of the whole optimizer differs between groups.
+        RuntimeError: the named backend cannot run on the parameters' device, a parameter is
+            sparse, or a data-parallel wrapper hides shards of the parameters.
+
+    Example:
+        >>> x = torch.ones(1, requires_grad=True)
+        >>> optimizer = AdamHess([x], lr=0.25, betas=(0.5, 0.5), weight_decay=0)
+        >>> for _ in range(2):
+        ...     optimizer.zero_grad()
+        ...     optimizer.correct(x.square().sum() / 2).backward()
+        ...     optimizer.step()
+        >>> round(x.item(), 5)
+        0.50309
     """
 
-    rule = Rule.ADAM
+    rule = AdamRule()
 
     def __init__(
         self,
@@ -41,11 +140,3 @@ class AdamHess(HessianOptimizer):
             lookahead=lookahead,
         )  # fmt: skip
         super().__init__(params, defaults)
-
-    def _read_group(self, group: Mapping[str, Any]) -> Group:
-        betas = group["betas"]
-        if not isinstance(betas, Sequence) or len(betas) != 2:
-            raise ValueError(f"betas must be a pair of numbers, not {betas!r}.")
-        beta1, beta2 = number("betas[0]", betas[0], below=1), number("betas[1]", betas[1], below=1)
-        eps = number("eps", group["eps"])
-        return Group(keep=beta1, take=1 - beta1, beta2=beta2, eps=eps, **shared_terms(group))

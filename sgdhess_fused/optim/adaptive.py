@@ -7,24 +7,105 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sgdhess_fused.optim.base import HessianOptimizer
-from sgdhess_fused.optim.options import number, shared_terms
-from sgdhess_fused.update.plan import Group, Rule
+from sgdhess_fused.optim.momentum import MomentumRule
+from sgdhess_fused.optim.options import number, shared_options
+from sgdhess_fused.torch_private.autograd import version
+from sgdhess_fused.update.rule import MIN_GRAD_COEF, GroupOptions, ParamState, RuleKernel
+from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar
+
+
+class AdaptiveRule(MomentumRule):
+    kernel = RuleKernel.ADAPTIVE
+    param_scalars = (*MomentumRule.param_scalars, ParamScalar.ETA)
+    global_scalars = (GlobalScalar.PAST_SQUARED_NORMS, GlobalScalar.LAST_SQUARED_NORM)
+    needs_gradient_norm = True
+    coef_state_key = "eta"
+
+    def read_group(self, group: Mapping[str, Any]) -> GroupOptions:
+        if group["lookahead"]:
+            raise ValueError(
+                "AdaptiveSGDHess cannot use lookahead=True: how far ahead to rest depends on the "
+                "next step's α. Use correct(), or SGDHess."
+            )
+        K, w = (number(name, group[name], positive=True) for name in ("K", "w"))
+        # The two coefficients come from α, on the device.
+        return GroupOptions(momentum_coef=1.0, grad_coef=1.0, K=K, w=w, **shared_options(group))
+
+    def scalars_for_torch_state(self, group: Mapping[str, Any]) -> ParamState:
+        return super().scalars_for_torch_state(group) | {"eta": group["lr"] / group["w"] ** (1 / 3)}
+
+    def correction_coef(self, group: GroupOptions, state: ParamState) -> Tensor:
+        _, alpha = _rates(group, state["eta"], state["past_squared_norms"])
+        return group.correction * (1 - alpha) / alpha.clamp(min=MIN_GRAD_COEF)
+
+    def correction_options(self, group: GroupOptions) -> object:
+        lr = (id(group.lr), version(group.lr)) if isinstance(group.lr, Tensor) else group.lr
+        return group.correction, lr, group.K, group.w
+
+    def rates(
+        self, group: GroupOptions, scalars: Tensor, global_scalars: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        past_squared_norms = global_scalars[GlobalScalar.PAST_SQUARED_NORMS]
+        return _rates(group, scalars[ParamScalar.ETA], past_squared_norms)
+
+    def momentum_coef(self, group: GroupOptions, alpha: Tensor) -> Tensor:
+        return 1 - alpha
+
+
+def _rates(group: GroupOptions, last_eta: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+    eta = group.lr_like(last_eta) / (group.w + past) ** (1 / 3)
+    return eta, (2 * group.K * last_eta * eta).clamp(max=1)
 
 
 class AdaptiveSGDHess(HessianOptimizer):
-    """m = (1−α)(m + γ·H·d) + αg, clipped to `max_norm`; d = −η_t·m.
+    """Hessian-corrected momentum that sets its own step size: the paper's Algorithm 3.
 
-    η_t = lr/(w + Σ_{i≤t−2} ‖g_i‖²)^⅓ and α = min(1, 2K·η_{t−1}·η_t) are worked out on the device;
-    `stats()` reports them. `HessianOptimizer` has the shared keywords.
+    With g the gradient, d the last step and h = H·d over all parameters, at step t::
+
+        η_t = lr/(w + Σ_{i≤t−2} ‖g_i‖²)^⅓
+        α = min(1, 2K·η_{t−1}·η_t)
+        g += λx;  h += λd
+        m = (1−α)(m + γh) + αg       m = g at a parameter's first step
+        m ·= min(1, max_norm/‖m‖)
+        d = −η_t·m
+        x += d
+
+    η and α are worked out on the device, and `stats()` reports them. Under `correct()`, ‖g_i‖² is
+    the mean of ‖∇loss‖² over that step's calls and ranks, so divide for accumulation outside the
+    call: `correct(loss) / n`. `HessianOptimizer` lists the ways to supply h.
 
     Args:
-        K: how fast the momentum forgets.
-        w: stands in for the squared norms before there are any.
-        weight_decay: λ, as part of the objective: g += λx and H·d += λd.
+        params: tensors, (name, tensor) pairs, or dicts that define parameter groups.
+        lr: the numerator of η, a number or a tensor of one element.
+        K: how fast the momentum forgets; above 0.
+        w: stands in for the squared norms before there are any; above 0.
+        weight_decay: λ, as part of the objective.
         max_norm: the largest global norm of m, or None.
+        correction: γ, the strength of the Hessian term. 0 turns it off.
+        maximize: ascend the loss; it negates g and h.
+        backend: "auto", "native", "triton" or "reference".
+        skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
+        kahan: carry the rounding error of 16-bit weights into the next step.
+        lookahead: must be False, since how far ahead to rest depends on the next step's α.
+
+    Raises:
+        ValueError: an option is out of range, a parameter is listed twice or is not real, or an
+            option of the whole optimizer differs between groups.
+        RuntimeError: the named backend cannot run on the parameters' device, a parameter is
+            sparse, or a data-parallel wrapper hides shards of the parameters.
+
+    Example:
+        >>> x = torch.ones(1, requires_grad=True)
+        >>> optimizer = AdaptiveSGDHess([x], lr=0.5, w=8.0)
+        >>> for _ in range(2):
+        ...     optimizer.zero_grad()
+        ...     optimizer.correct(x.square().sum() / 2).backward()
+        ...     optimizer.step()
+        >>> round(x.item(), 5)
+        0.5625
     """
 
-    rule = Rule.ADAPTIVE
+    rule = AdaptiveRule()
 
     def __init__(
         self,
@@ -48,13 +129,3 @@ class AdaptiveSGDHess(HessianOptimizer):
             lookahead=lookahead,
         )  # fmt: skip
         super().__init__(params, defaults)
-
-    def _read_group(self, group: Mapping[str, Any]) -> Group:
-        if group["lookahead"]:
-            raise ValueError(
-                "AdaptiveSGDHess cannot use lookahead=True: how far ahead to rest depends on the "
-                "next step's α. Use correct(), or SGDHess."
-            )
-        K, w = (number(name, group[name], positive=True) for name in ("K", "w"))
-        # keep and take come from α, on the device.
-        return Group(keep=1.0, take=1.0, K=K, w=w, **shared_terms(group))

@@ -9,64 +9,71 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from sgdhess_fused.distributed import wrappers as parallel
-from sgdhess_fused.hessian.corrected_loss import corrected_loss
-from sgdhess_fused.hessian.hidden_nodes import DropInAudit
-from sgdhess_fused.optim import checkpoints as loading
-from sgdhess_fused.optim import hvp_source as ways
-from sgdhess_fused.optim import options
-from sgdhess_fused.optim.corrector import Corrections, Term
-from sgdhess_fused.torch_private.optim import UnscalesItself, profiled, uncompiled
-from sgdhess_fused.update import backends, checks
-from sgdhess_fused.update import cuda_graphs as capture
+from sgdhess_fused import devices
+from sgdhess_fused.distributed import wrappers
+from sgdhess_fused.optim import checkpoints, options
+from sgdhess_fused.optim.correction_inputs import InStep, RuleInputs
+from sgdhess_fused.optim.corrector import Corrector
+from sgdhess_fused.optim.hvp_source import HvpSource
+from sgdhess_fused.torch_private.optim import GradScalerSupport, disable_dynamo
+from sgdhess_fused.update import backends, checks, cuda_graphs
 from sgdhess_fused.update.displacement import displacements
-from sgdhess_fused.update.fused_update import Engine
-from sgdhess_fused.update.plan import Group, Rule, Signal, Step
-from sgdhess_fused.update.state import SCHEMAS, making_state
+from sgdhess_fused.update.fused_update import FusedUpdate
+from sgdhess_fused.update.plan import DeviceInputs, Step
+from sgdhess_fused.update.rule import GroupOptions, Rule
+from sgdhess_fused.update.state import making_state
 
 
-class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
+class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
     """The base of SGDHess, NormalizedSGDHess, AdaptiveSGDHess and AdamHess.
 
-    All of them take these keywords:
+    Each corrects its momentum with h = H·d, the Hessian times the last step, and needs only
+    u = g + c·h, where c = correction × (weight of m)/(weight of g). Supply h in one of four ways::
+
+        optimizer.correct(loss).backward(); optimizer.step()    exact; .grad holds u
+        loss.backward(create_graph=True); optimizer.step()      exact; step() takes the product
+        optimizer.step(hvps=[...])                              H·d for displacements(), as given
+        lookahead=True and a plain backward()                   to first order, at no cost
+
+    `max_norm`, `backend`, `skip_nonfinite`, `kahan` and `lookahead` hold for the whole optimizer.
+    The other options can differ by group, and are checked again at each step.
 
     Args:
-        correction: γ, the strength of the Hessian term. 0 turns it off.
-        maximize: ascend the loss.
-        backend: "auto", "native", "triton" or "reference".
-        skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
-        kahan: carry the rounding error of 16-bit weights into the next step.
-        lookahead: approximate H·d by letting the weights rest ahead of the iterate.
+        params: tensors, (name, tensor) pairs, or dicts that define parameter groups.
+        defaults: the subclass's options, for groups that do not set their own.
+
+    Raises:
+        ValueError: an option is out of range, or a parameter is listed twice or is not real.
+        RuntimeError: the named backend cannot run, or the parameters are sparse or hidden shards.
+
+    Example:
+        >>> optimizer = AdamHess(torch.nn.Linear(2, 1).parameters())
+        >>> isinstance(optimizer, HessianOptimizer)
+        True
     """
 
     rule: ClassVar[Rule]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         # These two live in the groups because torch.distributed.checkpoint saves nothing else.
-        defaults = defaults | {
-            "rule": self.rule.name.lower(),
-            "format_version": loading.FORMAT_VERSION,
-        }
+        defaults = defaults | {"rule": self.rule.name, "format_version": checkpoints.FORMAT_VERSION}
         self._read_groups([defaults])
         self._start(skips=0)
         super().__init__(params, defaults)
 
     def _start(self, skips: int) -> None:
-        parallel.check_new_optimizer()
-        self._engine = Engine(SCHEMAS[self.rule], skips)
-        self._corrections = Corrections()
-        self._audit = DropInAudit()
+        wrappers.check_new_optimizer()
+        self._update = FusedUpdate(skips)
+        self._corrector = Corrector(measures_gradient_norm=self.rule.needs_gradient_norm)
+        self._in_step: InStep = {}
 
-    def _read_group(self, group: Mapping[str, Any]) -> Group:
-        """Check one group's options and put them in the terms that all rules share."""
-        raise NotImplementedError
-
-    def _read_groups(self, groups: list[dict[str, Any]]) -> list[Group]:
+    def _read_groups(self, groups: list[dict[str, Any]]) -> list[GroupOptions]:
+        backends.check_name(groups[0]["backend"])
         read = []
         for group in groups:
             options.check_whole_optimizer(group, groups[0])
-            read.append(self._read_group(group))
-            if group["lookahead"] and not read[-1].take:
+            read.append(self.rule.read_group(group))
+            if group["lookahead"] and not read[-1].grad_coef:
                 raise ValueError(
                     "lookahead=True needs the gradient to have some weight in the momentum: "
                     "set dampening, or NormalizedSGDHess's momentum, below 1."
@@ -77,6 +84,20 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         return list(chain.from_iterable(group["params"] for group in self.param_groups))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, as in torch. It takes the options of the whole optimizer from the first.
+
+        Args:
+            param_group: its "params", and any options of its own.
+
+        Raises:
+            ValueError, RuntimeError: as the constructor does. The group is then not added.
+
+        Example:
+            >>> optimizer = SGDHess([torch.ones(1, requires_grad=True)])
+            >>> optimizer.add_param_group({"params": [torch.ones(2)], "correction": 0.5})
+            >>> [group["correction"] for group in optimizer.param_groups]
+            [1.0, 0.5]
+        """
         self._refuse_if_captured("a new parameter group")
         first = self.param_groups[0] if self.param_groups else self.defaults
         if isinstance(param_group, dict):
@@ -95,42 +116,60 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         options.refuse_options_of_other_rules(group, self.defaults, type(self).__name__)
         self._read_groups([first, group])
         options.number("lr", group["lr"])  # the one time that a device's lr is worth a wait
-        parallel.check_new_group(self, group["params"])
+        wrappers.check_new_group(self, group["params"])
         start = len(self._params()) - len(group["params"])
         for index, param in enumerate(group["params"], start):
             if param.requires_grad or param.is_complex() or param.layout != torch.strided:
-                checks.check_kind(param, name(index))
+                checks.check_layout_and_dtype(param, name(index))
         if group["backend"] != "auto":
             for device in {p.device for p in group["params"] if p.requires_grad and not p.is_meta}:
                 backends.choose(group["backend"], device)
 
     @property
     def backend(self) -> str:
-        """The backend in use; several, joined by "+", if the parameters' devices differ in it."""
-        devices = {param.device: None for param in self._params()}
-        requested = self.param_groups[0]["backend"]
-        return "+".join({backends.choose(requested, device): None for device in devices})
+        """The backend in use; several, joined by "+", if the parameters' devices differ in it.
 
-    @uncompiled
-    def correct(self, loss: Tensor, weight: float = 1.0) -> Tensor:
-        """Return `loss` with the same value, such that its gradient carries the Hessian term.
-
-        Use `optimizer.correct(loss).backward()` in place of `loss.backward()`. `weight` multiplies
-        this call's term: correcting one micro-batch in four with weight=4 keeps it unbiased.
+        Example:
+            >>> SGDHess([torch.ones(1, requires_grad=True)], backend="reference").backend
+            'reference'
         """
-        checks.check_loss(loss)
-        weight, groups = self._read_for_correct(weight)
-        if not (torch.is_grad_enabled() and loss.requires_grad):
-            return loss
-        params = self._params()
-        term = self._new_term(params, weight, groups)
-        with profiled("correct"):
-            corrected = corrected_loss(loss, params, term)
-        self._corrections.outstanding.add(term.number)
-        return corrected
+        in_use = {param.device: None for param in self._params()}
+        requested = self.param_groups[0]["backend"]
+        return "+".join({backends.choose(requested, device): None for device in in_use})
 
-    def _read_for_correct(self, weight: float) -> tuple[float, list[Group]]:
-        weight = options.number("weight", weight)
+    @disable_dynamo
+    def correct(self, loss: Tensor, weight: float = 1.0) -> Tensor:
+        """Return `loss` with the same value, such that its gradient is g + weight·c·H·d.
+
+        Use `optimizer.correct(loss).backward()` in place of `loss.backward()`. Under no_grad it
+        returns `loss` itself.
+
+        Args:
+            loss: a tensor of one element.
+            weight: multiplies this call's term. Correcting one micro-batch in four with weight=4
+                keeps it unbiased.
+
+        Raises:
+            ValueError: `loss` is not a scalar, or `weight` is negative or not finite.
+            RuntimeError: the exact term cannot be had for this loss or these options. The message
+                names the cause and the remedy.
+
+        Example:
+            >>> x = torch.ones(1, requires_grad=True)
+            >>> optimizer = SGDHess([x], lr=0.25, momentum=0.5)
+            >>> for _ in range(2):
+            ...     optimizer.zero_grad()
+            ...     optimizer.correct(x.square().sum() / 2).backward()
+            ...     optimizer.step()
+            >>> x.grad  # g = 0.75, c = 0.5, H = 1 and d = −0.25
+            tensor([0.6250])
+        """
+        return self._corrector.correct(loss, weight, self._inputs_to_correct())
+
+    def _correction_inputs(self, groups: list[GroupOptions]) -> RuleInputs:
+        return RuleInputs(self.rule, self.param_groups, groups, self.state, self._in_step)
+
+    def _inputs_to_correct(self) -> RuleInputs:
         groups = self._read_groups(self.param_groups)
         if any(group.nesterov for group in groups):
             raise RuntimeError(
@@ -142,21 +181,25 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
                 "Both correct() and lookahead=True supply the Hessian term. Keep one: "
                 "lookahead=True needs only a plain loss.backward()."
             )
-        return weight, groups
-
-    def _new_term(self, params: list[Tensor], weight: float, groups: list[Group]) -> Term:
-        corrections = self._corrections
-        parallel.check_correct(params)
-        if corrections.keys and all(param.grad is None for param in params):
-            corrections.forget_arrivals()  # model.zero_grad() threw them away
-        members = [group["params"] for group in self.param_groups]
-        return Term(corrections, self.rule, groups, members, self.state, weight)
+        return self._correction_inputs(groups)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        self._corrections.forget()
+        """Reset the gradients, and forget the calls of `correct()` since the last step.
 
-    @uncompiled
+        Args:
+            set_to_none: False fills the gradients with zeros instead.
+
+        Example:
+            >>> x = torch.ones(1, requires_grad=True)
+            >>> optimizer = SGDHess([x])
+            >>> dropped = optimizer.correct(x.square().sum())
+            >>> optimizer.zero_grad()  # step() would refuse without this
+            >>> optimizer.step()
+        """
+        super().zero_grad(set_to_none)
+        self._corrector.zero_grad()
+
+    @disable_dynamo
     def step(  # type: ignore[override]
         self,
         closure: Callable[[], Any] | None = None,
@@ -168,6 +211,20 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         Args:
             closure: computes the loss and its gradients.
             hvps: H·d for `displacements()`, in that order, with no loss scale; None for zero.
+
+        Raises:
+            RuntimeError: the step needs h and got none, or got it in two ways.
+            ValueError, TypeError: an option, a gradient or `hvps` does not fit. Like the other,
+                it comes before any weight or state changes.
+
+        Example:
+            >>> x = torch.ones(1, requires_grad=True)
+            >>> optimizer = SGDHess([x], lr=0.25, momentum=0.5)
+            >>> for _ in range(2):
+            ...     x.grad = x.detach().clone()  # of x²/2, whose Hessian is 1
+            ...     optimizer.step(hvps=optimizer.displacements())
+            >>> x.item()
+            0.46875
         """
         try:
             loss = None
@@ -182,78 +239,109 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         return loss
 
     def _step(self, hvps: Iterable[Tensor | None] | None) -> None:
-        first, params = self.param_groups[0], self._params()
-        parallel.check_step(params)
-        if capturing := capture.is_capturing():
-            capture.check_capturable(self.param_groups, self.defaults)
+        first = self.param_groups[0]
+        if capturing := devices.is_capturing():
+            cuda_graphs.check_capturable(self.param_groups, self.defaults)
         if "max_norm" in first and "max_norm" not in self.defaults:
             options.refuse_options_of_other_rules(first, self.defaults, type(self).__name__)
+        groups = self._read_groups(self.param_groups)
+        inputs = self._correction_inputs(groups)
+        params = inputs.params
+        wrappers.check_step(params)
         grads = [param.grad for param in params]
-        step = Step(
-            self.rule,
-            self._read_groups(self.param_groups),
-            grads,
-            [None] * len(params) if hvps is None else checks.listed_hvps(hvps, len(params)),
-            options.max_norm(first),
-            lookahead=bool(first["lookahead"]),
-            skip_nonfinite=bool(first["skip_nonfinite"]),
-        )
-        named = zip((Signal.GRAD_SCALE, Signal.FOUND_INF), self._scaler_signals(), strict=True)
-        signals = {signal: value for signal, value in named if value is not None}
-        self._allow_blank_step(step, signals)
-
+        given = [None] * len(params) if hvps is None else checks.listed_hvps(hvps, len(params))
         has_graph = True in [grad.requires_grad for grad in grads if grad is not None]
         if has_graph:
-            checks.check_operands(params, grads, step.hvps, checks.namer(self.param_groups))
-        given = hvps is not None
-        ways.supply(
-            step,
-            signals,
-            params,
-            self.state,
-            self._corrections,
-            self._audit,
-            given=given,
-            has_graph=has_graph,
-        )
-        self._engine.run(step, signals, self.param_groups, params, self.state)
+            checks.check_operands(params, grads, given, checks.namer(self.param_groups))
 
-        self._corrections.end_step(self.rule, step.groups)
+        grad_scale, found_inf = self._scaler_inputs()
+        may_be_state_init = self._may_be_state_init(groups)
+        term = self._corrector.step_term(
+            inputs,
+            grads,
+            has_graph=has_graph,
+            given=hvps is not None,
+            lookahead=bool(first["lookahead"]),
+            may_be_state_init=may_be_state_init is not None,
+            grad_scale=grad_scale,
+            found_inf=found_inf,
+        )
+        products = given if term.hvps is None else term.hvps
+        # GradScaler has looked at .grad alone.
+        has_unchecked_hvps = found_inf is not None and any(h is not None for h in products)
+        step = Step(
+            self.rule,
+            groups,
+            grads,
+            products,
+            DeviceInputs(
+                grad_scale, term.hvp_scale, found_inf, may_be_state_init, term.squared_norm
+            ),
+            options.max_norm(first),
+            grad_is_corrected=term.source is HvpSource.CORRECTED_LOSS,
+            lookahead=bool(first["lookahead"]),
+            skip_nonfinite=bool(first["skip_nonfinite"]) or has_unchecked_hvps,
+        )
+        self._update.run(step, self.param_groups, params, self.state)
+
+        self._corrector.end_step()
+        inputs.end_step()
         if capturing:
             self.param_groups[:] = [
-                capture.CapturedGroup(g, self.defaults) for g in self.param_groups
+                cuda_graphs.CapturedGroup(group, self.defaults) for group in self.param_groups
             ]
         if has_graph:  # the graph holds the parameter, which holds the graph
             for param, grad in zip(params, grads, strict=True):
                 if grad is not None and grad.requires_grad:
                     param.grad = grad.detach()
 
+    def _may_be_state_init(self, groups: list[GroupOptions]) -> Tensor | None:
+        """To make a fresh optimizer's state, torch.distributed.checkpoint steps with lr = g = 0."""
+        if any(self.state.values()):
+            return None
+        if any(group.lr for group in groups if not isinstance(group.lr, Tensor)):
+            return None
+        on_device = [group.lr for group in groups if isinstance(group.lr, Tensor)]
+        zeros = [(lr == 0).reshape(()).to(on_device[0].device) for lr in on_device]
+        return torch.stack(zeros).all() if zeros else torch.ones((), device="cpu")
+
     def release_graphs(self) -> None:
-        """Declare that no CUDA graph captured so far will be replayed, which frees the options."""
-        self._engine.captured.clear()
+        """Declare that no CUDA graph captured so far will be replayed.
+
+        After a step is captured, the optimizer refuses changes that the graph would not see: to an
+        option other than an lr on the GPU, to the groups, or to the state. This allows them again.
+
+        Example:
+            >>> optimizer = SGDHess([torch.ones(1, requires_grad=True)])
+            >>> optimizer.release_graphs()
+            >>> optimizer.param_groups[0]["momentum"] = 0.5
+        """
+        self._update.captured.clear()
         self.param_groups[:] = map(dict, self.param_groups)
 
     def _refuse_if_captured(self, action: str) -> None:
-        if self._engine.captured:
-            raise RuntimeError(f"A captured CUDA graph would not see {action}. {capture.RELEASE}")
-
-    def _allow_blank_step(self, step: Step, signals: dict[Signal, Tensor]) -> None:
-        """To make a fresh optimizer's state, torch.distributed.checkpoint steps with lr = g = 0."""
-        if any(self.state.values()):
-            return
-        on_device = [group.lr for group in step.groups if isinstance(group.lr, Tensor)]
-        if not any(group.lr for group in step.groups if not isinstance(group.lr, Tensor)):
-            step.may_be_blank = True
-            zeros = [(lr == 0).reshape(()).to(on_device[0].device) for lr in on_device]
-            signals[Signal.MAY_BE_BLANK] = (
-                torch.stack(zeros).all() if zeros else torch.ones((), device="cpu")
+        if self._update.captured:
+            raise RuntimeError(
+                f"A captured CUDA graph would not see {action}. {cuda_graphs.RELEASE}"
             )
 
     @torch.no_grad()
     def displacements(self) -> list[Tensor]:
-        """The last step d, a new tensor like each parameter, in group order; at first zeros."""
+        """The last step d, a new tensor like each parameter, in group order; at first zeros.
+
+        Raises:
+            ValueError: a parameter's data was replaced by some that its state does not fit.
+
+        Example:
+            >>> x = torch.ones(2, requires_grad=True)
+            >>> optimizer = SGDHess([x], lr=0.25)
+            >>> x.grad = torch.tensor([1.0, 2.0])
+            >>> optimizer.step()
+            >>> optimizer.displacements()
+            [tensor([-0.2500, -0.5000])]
+        """
         params = self._params()
-        steps = displacements(SCHEMAS[self.rule], self.state, params)
+        steps = displacements(self.rule, self.state, params)
         return [
             torch.zeros_like(p.data if is_lazy(p) else p) if d is None else d.to(p.dtype)
             for p, d in zip(params, steps, strict=True)
@@ -265,12 +353,27 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         `momentum_norm` (before the clip), `clip_factor`, `eta`, `alpha` (the weight of g in m) and
         `skips`. Groups after the first add `eta_1`, `alpha_1` and so on. Sharded parameters
         have a `momentum_norm` only if the step needed one.
+
+        Example:
+            >>> x = torch.ones(2, requires_grad=True)
+            >>> optimizer = SGDHess([x], max_norm=2.5)
+            >>> x.grad = torch.tensor([3.0, 4.0])
+            >>> optimizer.step()
+            >>> optimizer.stats()["clip_factor"].item()
+            0.5
         """
-        return self._engine.stats(len(self.param_groups), self._params()[0].device)
+        return self._update.stats(len(self.param_groups), self._params()[0].device)
 
     def state_dict(self) -> dict[str, Any]:
+        """The options and the state, as in torch, and the count of skipped steps.
+
+        Example:
+            >>> sorted(SGDHess([torch.ones(1, requires_grad=True)]).state_dict())
+            ['param_groups', 'skips', 'state']
+        """
+
         def add_skips(_: object, checkpoint: dict[str, Any]) -> None:
-            checkpoint["skips"] = self._engine.skips
+            checkpoint["skips"] = self._update.skips
 
         with self.register_state_dict_post_hook(add_skips, prepend=True):
             return super().state_dict()
@@ -279,6 +382,21 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
         """Load a checkpoint of this class, torch's SGD (AdamHess: AdamW) or the authors' class.
 
         As in torch, the checkpoint's options replace the optimizer's; `backend` alone stays.
+
+        Args:
+            state_dict: what `state_dict()` returned. It is copied, not kept.
+
+        Raises:
+            ValueError: it is of another model, grouping or rule, or of a newer format.
+            TypeError: it is not a mapping.
+            RuntimeError: a captured CUDA graph would not see the loaded state.
+
+        Example:
+            >>> params = [torch.ones(1, requires_grad=True)]
+            >>> optimizer = AdamHess(params)
+            >>> optimizer.load_state_dict(torch.optim.AdamW(params, lr=0.5).state_dict())
+            >>> optimizer.param_groups[0]["lr"]
+            0.5
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(
@@ -289,10 +407,10 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
 
         # As the innermost hooks, these follow the user's pre-hooks and precede their post-hooks.
         def read(_: object, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            groups = loading.read_groups(checkpoint, self.param_groups, self.rule)
+            groups = checkpoints.read_groups(checkpoint, self.param_groups, self.rule)
             self._read_groups(groups)
             with making_state():
-                loaded["state"] = loading.read_state(
+                loaded["state"] = checkpoints.read_state(
                     checkpoint, groups, self.param_groups, self.rule
                 )
             loaded["skips"] = int(checkpoint.get("skips", 0))
@@ -309,12 +427,12 @@ class HessianOptimizer(UnscalesItself, torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"skips": self._engine.skips}
+        return super().__getstate__() | {"skips": self._update.skips}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if hasattr(self, "_corrections"):
-            self._corrections.steps += 1  # makes any corrected loss in flight stale
+        if hasattr(self, "_corrector"):
+            self._corrector.end_step()
         self._start(state.pop("skips", 0))
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # torch has just added it; it is no option here

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sgdhess_fused.devices import scalar_dtype
 from sgdhess_fused.distributed.dtensor import is_sharded
 from sgdhess_fused.update.checks import namer
-from sgdhess_fused.update.plan import Rule
-from sgdhess_fused.update.scalars import Column, scalar_dtype
-from sgdhess_fused.update.state import SCHEMAS, Entry, Schema, buffer_mismatch, key_of, new_buffer
+from sgdhess_fused.update.rule import ParamState, Rule
+from sgdhess_fused.update.scalars import ParamScalar, state_key
+from sgdhess_fused.update.state import buffer_mismatch, new_buffer
 
 FORMAT_VERSION = 1
 Options = dict[str, Any]
@@ -71,7 +72,7 @@ def _check_ours(old: Options, now: Options) -> None:
 
 
 def _check_foreign(old: Options, rule: Rule) -> None:
-    mark, origin = ("amsgrad", "AdamW") if rule is Rule.ADAM else ("dampening", "SGD")
+    origin, mark, _ = rule.torch_checkpoint
     if mark not in old:
         raise ValueError(
             f"The checkpoint is of another optimizer: its groups have no {mark!r}. This one "
@@ -88,9 +89,9 @@ def _check_foreign(old: Options, rule: Rule) -> None:
 
 def read_state(
     checkpoint: Mapping[str, Any], groups: Sequence[Options], current: Sequence[Options], rule: Rule
-) -> dict[Tensor, Entry]:
+) -> dict[Tensor, ParamState]:
     """A copy of the checkpoint's state, on the parameters' devices and in their layouts."""
-    schema, name = SCHEMAS[rule], namer(current)
+    name = namer(current)
     members = [
         (key, param, group, "format_version" in old)
         for old, group, now in zip(checkpoint["param_groups"], groups, current, strict=True)
@@ -106,7 +107,7 @@ def read_state(
     state = {key: copy.deepcopy(checkpoint["state"][key]) for key in others}  # a subclass's own
     for index, (key, param, group, ours) in enumerate(members):
         entry = {k: v for k, v in checkpoint["state"].get(key, {}).items() if v is not None}
-        for buffer in (schema.momentum, schema.second, "compensation", "displacement"):
+        for buffer in (rule.momentum_key, rule.second_key, "compensation", "displacement"):
             if buffer in entry and (mismatch := buffer_mismatch(entry[buffer], param)):
                 raise ValueError(
                     f"The checkpoint's {buffer} for {name(index)} {mismatch}. It is of another "
@@ -116,57 +117,44 @@ def read_state(
         if not ours:
             entry = _translated(entry, group, rule)
         if entry:
-            state[param] = _copied(entry, param, schema, group, name(index))
+            state[param] = _copied(entry, param, rule, group, name(index))
     return state
 
 
-def _translated(entry: Entry, group: Options, rule: Rule) -> Entry:
-    """Another optimizer's entry in this format. torch's do not record d, so it counts as zero."""
-    schema = SCHEMAS[rule]
-    known = (
-        {"step", "exp_avg", "exp_avg_sq"}
-        if rule is Rule.ADAM
-        else {"momentum_buffer", "displacement", "max_grad"}
-    )
-    if unknown := entry.keys() - known:
+def _translated(entry: ParamState, group: Options, rule: Rule) -> ParamState:
+    """Another optimizer's entry in this format."""
+    if unknown := entry.keys() - rule.torch_checkpoint.state_keys:
         raise ValueError(
             f"The checkpoint is of another optimizer: its state has {sorted(unknown)}. Load it "
             "into the class that saved it."
         )
-    if schema.momentum not in entry:
+    if rule.momentum_key not in entry:
         return {}
-    translated: Entry = {key_of(place): 0.0 for place in (*schema.columns, *schema.totals)}
-    translated |= {"step": 1.0} | {
+    translated = rule.scalars_for_torch_state(group) | {
         k: v for k, v in entry.items() if k not in ("displacement", "max_grad")
     }
-    if rule is Rule.ADAPTIVE:
-        translated["eta"] = group["lr"] / group["w"] ** (1 / 3)
     if "displacement" in entry and group.get("nesterov"):
-        translated |= {schema.second: entry["displacement"], "step_scale": 1.0}
+        translated |= {rule.second_key: entry["displacement"], "step_scale": 1.0}
     elif "displacement" in entry:
         # The group's lr may have changed since the step, so recover the factor from d itself.
-        d, m = (entry[k].detach().cpu().double() for k in ("displacement", schema.momentum))
+        d, m = (entry[k].detach().cpu().double() for k in ("displacement", rule.momentum_key))
         squares = float((m * m).sum())
         translated["step_scale"] = float((d * m).sum()) / squares if squares else 0.0
     return translated
 
 
-def _copied(entry: Entry, param: Tensor, schema: Schema, group: Options, name: str) -> Entry:
-    scalars = [key_of(place) for place in (*schema.columns, *schema.totals)]
-    required = [
-        schema.momentum,
-        *scalars,
-        *([schema.second] if Column.STEP_EPS in schema.columns else []),
-    ]
+def _copied(entry: ParamState, param: Tensor, rule: Rule, group: Options, name: str) -> ParamState:
+    scalars = [state_key(scalar) for scalar in (*rule.param_scalars, *rule.global_scalars)]
+    required = [rule.momentum_key, *scalars, *([rule.second_key] if rule.always_has_second else [])]
     if missing := [key for key in required if key not in entry]:
         raise ValueError(f"The checkpoint is damaged: {name} has no {missing}. Load an intact one.")
 
     copied = dict(entry)
     copied.pop("compensation", None)
-    for key, dtype in schema.buffer_dtypes(param, group, entry).items():
+    for key, dtype in rule.buffer_dtypes(param, group, entry).items():
         if key in entry:
             copied[key] = new_buffer(param, dtype, entry[key])
-    for key in entry.keys() & {*scalars, key_of(Column.LEAD_SCALE)}:
+    for key in entry.keys() & {*scalars, state_key(ParamScalar.LOOKAHEAD_SCALE)}:
         value = torch.as_tensor(entry[key], dtype=scalar_dtype(param.device), device=param.device)
         if value.numel() != 1:
             raise ValueError(
@@ -175,7 +163,7 @@ def _copied(entry: Entry, param: Tensor, schema: Schema, group: Options, name: s
             )
         copied[key] = value.detach().reshape(()).clone()
     # SGD's momentum, loaded in place over a fresh optimizer's state, comes with no count of steps.
-    momentum: Any = copied[schema.momentum]
+    momentum: Any = copied[rule.momentum_key]
     if copied["step"] == 0 and (momentum.full_tensor() if is_sharded(momentum) else momentum).any():
         copied["step"] += 1
     return copied

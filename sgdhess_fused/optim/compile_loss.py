@@ -1,6 +1,6 @@
 """`compile_loss`: `correct()` with the forward pass inside, so that all of it can be compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 from sgdhess_fused.distributed.dtensor import is_sharded
 from sgdhess_fused.hessian.compile.capture import CompiledCorrection
 from sgdhess_fused.hessian.compile.loss_graph import refuse
+from sgdhess_fused.hessian.corrected_loss import HessianTerm, check_loss
 from sgdhess_fused.optim.base import HessianOptimizer
-from sgdhess_fused.torch_private import compile as private
-from sgdhess_fused.torch_private.optim import uncompiled
-from sgdhess_fused.update import checks
+from sgdhess_fused.torch_private.compile import Compiler, as_ddp_forward, has_hooks
+from sgdhess_fused.torch_private.optim import disable_dynamo
 
 
 def compile_loss(
@@ -21,18 +21,30 @@ def compile_loss(
     loss_fn: Callable[..., Tensor],
     optimizer: HessianOptimizer,
     *,
-    backend: private.Compiler = "inductor",
+    backend: Compiler = "inductor",
 ) -> "CompiledLoss":
     """Return f, such that `f(*batch)` is `optimizer.correct(loss_fn(model, *batch))`, compiled.
 
-        f = compile_loss(model, lambda model, x, y: cross_entropy(model(x), y), optimizer)
-        f(x, y).backward()
-        optimizer.step()
+    The forward pass, the gradient and the Hessian product become one graph for each shape of
+    batch. `f(*batch, weight=w)` multiplies the Hessian term, as in `correct()`.
 
     Args:
         model: a module, or a DistributedDataParallel around one.
         loss_fn: takes the model and a batch, and returns a scalar.
-        backend: what compiles the graph, as for `torch.compile`.
+        optimizer: one of this package's, over the model's parameters.
+        backend: what compiles the graph, as for `torch.compile`; "eager" only traces it.
+
+    Raises:
+        TypeError: an argument is of the wrong kind.
+        RuntimeError: from f, where the loss is not one graph of fixed shapes, has fp16, a custom
+            Function or sharded parameters in it, or torch.compile is turned off.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = SGDHess(model.parameters())
+        >>> f = compile_loss(model, lambda m, x: m(x).square().mean(), optimizer, backend="eager")
+        >>> f(torch.randn(8, 4)).backward()
+        >>> optimizer.step()
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
@@ -51,7 +63,7 @@ class CompiledLoss:
         model: nn.Module,
         loss_fn: Callable[..., Tensor],
         optimizer: HessianOptimizer,
-        backend: private.Compiler,
+        backend: Compiler,
     ) -> None:
         self._model, self._loss_fn, self._optimizer = model, loss_fn, optimizer
         self._correction = CompiledCorrection(backend)
@@ -59,30 +71,29 @@ class CompiledLoss:
         if isinstance(model, DistributedDataParallel):
             self._captured_model = _Unreduced(model.module)
 
-    @uncompiled
+    @disable_dynamo
     def __call__(self, *batch: Any, weight: float = 1.0) -> Tensor:
         """The corrected loss. `weight` multiplies its Hessian term, as in `correct()`."""
         model, optimizer = self._model, self._optimizer
         if not torch.is_grad_enabled():
             return optimizer.correct(self._loss_fn(model, *batch), weight)
-        params = optimizer._params()
-        term = optimizer._new_term(params, *optimizer._read_for_correct(weight))
-        if any(map(is_sharded, params)):
+        inputs = optimizer._inputs_to_correct()
+        return optimizer._corrector.correct_by(lambda term: self._run(batch, term), weight, inputs)
+
+    def _run(self, batch: Sequence[Any], term: HessianTerm) -> Tensor:
+        if any(map(is_sharded, term.params)):
             refuse("sharded parameters")
 
         def corrected(*batch: Any) -> Tensor:
-            loss = self._correction(self._loss_fn, self._captured_model, batch, params, term)
-            checks.check_loss(loss)
+            loss = self._correction(self._loss_fn, self._captured_model, batch, term)
+            check_loss(loss)
             return loss
 
-        if not isinstance(model, DistributedDataParallel):
-            loss = corrected(*batch)
-        elif private.has_hooks(model):
+        if not isinstance(self._model, DistributedDataParallel):
+            return corrected(*batch)
+        if has_hooks(self._model):
             refuse("hooks on a DistributedDataParallel", "Register them on its module")
-        else:
-            loss = private.as_ddp_forward(model, corrected, batch)
-        term.corrections.outstanding.add(term.number)
-        return loss
+        return as_ddp_forward(self._model, corrected, batch)
 
 
 class _Unreduced(nn.Module):

@@ -3,25 +3,74 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sgdhess_fused.optim.base import HessianOptimizer
-from sgdhess_fused.optim.options import number, shared_terms
-from sgdhess_fused.update.plan import Group, Rule
+from sgdhess_fused.optim.momentum import MomentumRule
+from sgdhess_fused.optim.options import number, shared_options
+from sgdhess_fused.update.rule import GroupOptions, Moments, Move, RuleKernel
+
+
+class NormalizedRule(MomentumRule):
+    kernel = RuleKernel.NORMALIZED
+    needs_momentum_norm = True
+
+    def read_group(self, group: Mapping[str, Any]) -> GroupOptions:
+        momentum = number("momentum", group["momentum"], at_most=1)
+        return GroupOptions(momentum_coef=momentum, grad_coef=1 - momentum, **shared_options(group))
+
+    def move(
+        self, weight: Tensor, new: Moments, group: GroupOptions, scalars: Tensor, norm: Tensor
+    ) -> Move:
+        move = super().move(weight, new, group, scalars, norm)
+        return move._replace(scale=torch.where(norm == 0, 0, move.scale / norm))
 
 
 class NormalizedSGDHess(HessianOptimizer):
-    """m = μ(m + γ·H·d) + (1−μ)g; d = −lr·m/‖m‖, so that `lr` is the length of every step.
+    """Hessian-corrected momentum with steps of one length: the paper's Algorithm 2.
 
-    The norm is over all parameters. `HessianOptimizer` has the shared keywords.
+    With g the gradient, d the last step and h = H·d over all parameters::
+
+        g += λx;  h += λd
+        m = μ(m + γh) + (1−μ)g       m = g at a parameter's first step
+        d = −lr·m/‖m‖                0 if ‖m‖ = 0; the norm spans all parameters
+        x += d
+
+    `HessianOptimizer` lists the ways to supply h, and `theory.normalized` gives the theorem's lr
+    and momentum.
 
     Args:
-        momentum: μ.
-        weight_decay: λ, as part of the objective: g += λx and H·d += λd.
+        params: tensors, (name, tensor) pairs, or dicts that define parameter groups.
+        lr: the length of every step, a number or a tensor of one element.
+        momentum: μ, from 0 to 1.
+        weight_decay: λ, as part of the objective.
+        correction: γ, the strength of the Hessian term. 0 turns it off.
+        maximize: ascend the loss; it negates g and h.
+        backend: "auto", "native", "triton" or "reference".
+        skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
+        kahan: carry the rounding error of 16-bit weights into the next step.
+        lookahead: approximate h by letting the weights rest ahead of the iterate.
+
+    Raises:
+        ValueError: an option is out of range, a parameter is listed twice or is not real, or an
+            option of the whole optimizer differs between groups.
+        RuntimeError: the named backend cannot run on the parameters' device, a parameter is
+            sparse, or a data-parallel wrapper hides shards of the parameters.
+
+    Example:
+        >>> x = torch.ones(1, requires_grad=True)
+        >>> optimizer = NormalizedSGDHess([x], lr=0.25)
+        >>> for _ in range(2):
+        ...     optimizer.zero_grad()
+        ...     optimizer.correct(x.square().sum() / 2).backward()
+        ...     optimizer.step()
+        >>> round(x.item(), 5)
+        0.5
     """
 
-    rule = Rule.NORMALIZED
+    rule = NormalizedRule()
 
     def __init__(
         self,
@@ -43,7 +92,3 @@ class NormalizedSGDHess(HessianOptimizer):
             lookahead=lookahead,
         )  # fmt: skip
         super().__init__(params, defaults)
-
-    def _read_group(self, group: Mapping[str, Any]) -> Group:
-        momentum = number("momentum", group["momentum"], at_most=1)
-        return Group(keep=momentum, take=1 - momentum, **shared_terms(group))

@@ -7,8 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from sgdhess_fused.update import backends
-
 WHOLE_OPTIMIZER = ("max_norm", "backend", "skip_nonfinite", "kahan", "lookahead")
 # LinearLR's running product can end a rounding error below zero.
 ROUNDING = 1e-12
@@ -57,11 +55,11 @@ def learning_rate(group: Mapping[str, Any]) -> float | Tensor:
     )
 
 
-def shared_terms(group: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `Group` that every rule has."""
+def shared_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `GroupOptions` that every rule has."""
     return {
         "lr": learning_rate(group),
-        "decay": number("weight_decay", group["weight_decay"]),
+        "weight_decay": number("weight_decay", group["weight_decay"]),
         "correction": number("correction", group["correction"]),
         "sign": -1.0 if flag("maximize", group["maximize"]) else 1.0,
     }
@@ -100,7 +98,3 @@ def check_whole_optimizer(group: Mapping[str, Any], first: Mapping[str, Any]) ->
     max_norm(group)
     for name in ("skip_nonfinite", "kahan", "lookahead"):
         flag(name, group[name])
-    if group["backend"] != "auto" and group["backend"] not in backends.NAMES:
-        raise ValueError(
-            f"backend must be one of {('auto', *backends.NAMES)}, not {group['backend']!r}."
-        )

@@ -11,10 +11,28 @@ from sgdhess_fused.optim.options import number
 
 
 class CubeRootSchedule(LRScheduler):
-    """At step t, lr = η_t = 1/(C·t^⅓) and momentum = dampening = 1 − min(1, 2K·η_{t−1}·η_t).
+    """The schedule of the paper's Algorithm 1. At step t::
+
+        lr = η_t = 1/(C·t^⅓)
+        momentum = dampening = 1 − min(1, 2K·η_{t−1}·η_t)
 
     It overwrites these three options in every group. Call `step()` after each optimizer step.
     `theory.clipped` gives the C and K of the paper's theorem.
+
+    Args:
+        optimizer: an SGDHess or torch.optim.SGD, without Nesterov momentum.
+        C: the inverse of the first learning rate.
+        K: how fast the momentum forgets.
+        last_epoch: the index of the last step, as for torch's schedulers.
+
+    Raises:
+        ValueError: C or K is not above 0, or the optimizer has no dampening or uses Nesterov.
+
+    Example:
+        >>> optimizer = SGDHess([torch.ones(1, requires_grad=True)], max_norm=1.0)
+        >>> schedule = CubeRootSchedule(optimizer, C=4.0, K=2.0)
+        >>> [optimizer.param_groups[0][name] for name in ("lr", "momentum", "dampening")]
+        [0.25, 0.75, 0.75]
     """
 
     def __init__(self, optimizer: Optimizer, C: float, K: float, last_epoch: int = -1) -> None:

@@ -8,23 +8,64 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sgdhess_fused.optim.base import HessianOptimizer
-from sgdhess_fused.optim.options import flag, number, shared_terms
-from sgdhess_fused.update.plan import Group, Rule
+from sgdhess_fused.optim.momentum import MomentumRule
+from sgdhess_fused.optim.options import flag, number, shared_options
+from sgdhess_fused.update.rule import GroupOptions, RuleKernel
+
+
+class SGDRule(MomentumRule):
+    kernel = RuleKernel.SGD
+
+    def read_group(self, group: Mapping[str, Any]) -> GroupOptions:
+        momentum = number("momentum", group["momentum"])
+        dampening = number("dampening", group["dampening"], at_most=1)
+        nesterov = flag("nesterov", group["nesterov"])
+        if nesterov and dampening:
+            raise ValueError(f"nesterov=True needs dampening=0, not {dampening}.")
+        return GroupOptions(
+            momentum_coef=momentum,
+            grad_coef=1 - dampening if momentum else 1.0,
+            nesterov=float(nesterov),
+            **shared_options(group),
+        )
 
 
 class SGDHess(HessianOptimizer):
-    """m = μ(m + γ·H·d) + (1−τ)g, clipped to `max_norm`; d = −lr·m.
+    """SGD whose momentum is carried to the present weights by a Hessian-vector product.
 
-    The positional arguments are those of torch.optim.SGD and of the authors' class. Algorithm 1 is
-    `SGDHess(momentum=μ, dampening=μ, max_norm=G)`. `HessianOptimizer` has the shared keywords.
+    With g the gradient, d the last step and h = H·d over all parameters::
+
+        g += λx;  h += λd
+        m = μ(m + γh) + (1−τ)g       m = g at a parameter's first step, and at μ = 0
+        m ·= min(1, max_norm/‖m‖)
+        d = −lr·m                    with Nesterov, d = −lr(g + μm)
+        x += d
+
+    The positional arguments are those of torch.optim.SGD and of the authors' class. The paper's
+    Algorithm 1 is `SGDHess(momentum=μ, dampening=μ, max_norm=G)`. `HessianOptimizer` lists the
+    ways to supply h.
 
     Args:
-        momentum: μ. At 0, m = g.
-        dampening: τ.
-        weight_decay: λ, as part of the objective: g += λx and H·d += λd.
-        nesterov: step along g + μm.
-        clip: accepted for the authors' programs. As there, it changes nothing.
+        params: tensors, (name, tensor) pairs, or dicts that define parameter groups.
+        lr: the learning rate, a number or a tensor of one element.
+        momentum: μ.
+        dampening: τ, from 0 to 1.
+        weight_decay: λ, as part of the objective.
+        nesterov: step along g + μm. It needs dampening=0, and `correct()` cannot serve it.
+        clip: accepted for the authors' programs. As there, it changes nothing; it warns.
         max_norm: the largest global norm of m, or None.
+        correction: γ, the strength of the Hessian term. 0 turns it off.
+        maximize: ascend the loss; it negates g and h.
+        backend: "auto", "native", "triton" or "reference".
+        skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
+        kahan: carry the rounding error of 16-bit weights into the next step.
+        lookahead: approximate h by letting the weights rest ahead of the iterate.
+
+    Raises:
+        ValueError: an option is out of range, a parameter is listed twice or is not real, or an
+            option of the whole optimizer differs between groups.
+        RuntimeError: the named backend cannot run on the parameters' device, a parameter is
+            sparse, or a data-parallel wrapper hides shards of the parameters.
 
     Example:
         >>> x = torch.ones(1, requires_grad=True)
@@ -33,11 +74,11 @@ class SGDHess(HessianOptimizer):
         ...     optimizer.zero_grad()
         ...     optimizer.correct(x.square().sum() / 2).backward()
         ...     optimizer.step()
-        >>> x.item()
+        >>> round(x.item(), 5)
         0.46875
     """
 
-    rule = Rule.SGD
+    rule = SGDRule()
 
     def __init__(
         self,
@@ -70,12 +111,3 @@ class SGDHess(HessianOptimizer):
                 "clip=True changes nothing, as in the authors' code. max_norm clips the momentum.",
                 stacklevel=2,
             )
-
-    def _read_group(self, group: Mapping[str, Any]) -> Group:
-        momentum = number("momentum", group["momentum"])
-        dampening = number("dampening", group["dampening"], at_most=1)
-        nesterov = flag("nesterov", group["nesterov"])
-        if nesterov and dampening:
-            raise ValueError(f"nesterov=True needs dampening=0, not {dampening}.")
-        take = 1 - dampening if momentum else 1.0
-        return Group(keep=momentum, take=take, nesterov=float(nesterov), **shared_terms(group))

@@ -1,12 +1,12 @@
 """Everything the Hessian term needs from autograd that torch does not promise to keep.
 
-tests/torch_private/test_private_autograd.py pins each item.
+tests/torch_private/ pins each item.
 """
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,56 +19,15 @@ from torch.utils.checkpoint import GraphExecGroup
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
 
-class AttentionNode(NamedTuple):
-    """How one fused kernel's node differs from the others. All are (batch, head, token, width)."""
-
-    bias_name: str | None
-    causal_from_bottom_right: bool = False
-
-
-ATTENTION_NODES = {
-    "ScaledDotProductFlashAttentionForCpuBackward0": AttentionNode("attn_mask"),
-    "ScaledDotProductFlashAttentionBackward0": AttentionNode(None, causal_from_bottom_right=True),
-    "ScaledDotProductEfficientAttentionBackward0": AttentionNode("attn_bias"),
-    "ScaledDotProductCudnnAttentionBackward0": AttentionNode("attn_bias"),
-}
-# Parts of operator names, as `complaint_of` gives them, and what users call each.
-REPAIRABLE_OPERATORS = {
-    "_scaled_dot_product_flash_attention": "fused scaled_dot_product_attention",
-    "_scaled_dot_product_efficient_attention": "fused scaled_dot_product_attention",
-    "_scaled_dot_product_cudnn_attention": "fused scaled_dot_product_attention",
-    "hardsigmoid": "hardsigmoid",
-}
-HARDSIGMOID_NODE = "HardsigmoidBackward0"
-EMBEDDING_NODE = "EmbeddingBackward0"
-WEIGHT_NORM_NODE = "WeightNormInterfaceBackward0"
-EMBEDDING_GRADIENT_NODE = "EmbeddingDenseBackwardBackward0"
-VENDOR_RNN_NODES = frozenset(
-    {"CudnnRnnBackward0", "CudnnRnnBackwardBackward0", "MiopenRnnBackward0"}
-)
-COMPILED_NODES = frozenset({"CompiledFunctionBackward", "CompiledFunctionBackwardBackward"})
-REENTRANT_CHECKPOINT_NODE = "CheckpointFunctionBackward"
-LEAF_NODE = "AccumulateGrad"
-ONCE_DIFFERENTIABLE_NODE = "Error"
-NOT_IMPLEMENTED_NODE = "NotImplemented"
-# These nodes look like any other, but their formula only raises or, for the last, gives nothing.
-NODES_WITHOUT_FORMULA = {
-    "CdistBackwardBackward0": "torch.cdist",
-    "PdistBackwardBackward0": "torch.pdist",
-    "EmbeddingBagBackwardBackward0": "embedding_bag",
-    "EmbeddingBagDenseBackwardBackward0": "embedding_bag",
-    "StandardGammaGradBackward0": "Gamma.rsample",
-    "WarnNotImplemented": "an operator registered without an autograd kernel",
-}
-
+aten = torch.ops.aten
 # The function behind both of torch.nn's weight_norm interfaces.
 weight_norm = torch._weight_norm
 
 _ONCE_DIFFERENTIABLE_CODE = once_differentiable(lambda ctx: None).__code__
 
 
-def kind(node: Node) -> str:
-    """The name under which the tables above list `node`."""
+def node_type(node: Node) -> str:
+    """The name under which `node_types` lists `node`."""
     name = type(node).__name__
     # Nodes that torch gives no Python class of their own share this one.
     return node.name().rpartition("::")[2] if name == "CppFunction" else name
@@ -84,13 +43,28 @@ def saved(node: Node, *names: str) -> list[Any]:
     # torch's non-reentrant checkpoint hands out each tensor once per group, and the node has
     # had its turn by the time a hook runs.
     with GraphExecGroup():
-        return [getattr(node, f"_saved_{name}") for name in names]
+        return saved_options(node, names)
+
+
+def saved_directly(node: Any, names: Sequence[str]) -> list[Tensor | None] | None:
+    """None if they went through `saved_tensors_hooks`, which may recompute them at each reading."""
+    if any(getattr(node, f"_raw_saved_{name}").unpack_hook for name in names):
+        return None
+    return saved_options(node, names)
+
+
+def saved_options(node: Any, names: Sequence[str]) -> list[Any]:
+    return [getattr(node, f"_saved_{name}") for name in names]
+
+
+def signed(option: int) -> int:
+    """torch reports a saved integer as an unsigned one."""
+    return option - 2**64 if option >= 2**63 else option
 
 
 def has_padding_row(node: Any) -> bool:
     """Whether an embedding's node, or its gradient's, has a `padding_idx`."""
-    # "None" is −1, which torch reports as an unsigned number.
-    return 0 <= node._saved_padding_idx < 2**63
+    return signed(node._saved_padding_idx) >= 0
 
 
 def is_python_function(node: Node) -> bool:
@@ -106,15 +80,15 @@ def is_once_differentiable(node: Any) -> bool:
     return is_marker(inspect.unwrap(node._forward_cls.backward, stop=is_marker))
 
 
-def is_foreign_once_differentiable(node_type: Any) -> bool:
+def is_foreign_once_differentiable(node_class: Any) -> bool:
     """The same for a type of node, if its Function was defined outside torch."""
-    function = getattr(node_type, "_forward_cls", None)
+    function = getattr(node_class, "_forward_cls", None)
     foreign = function is not None and not function.__module__.startswith("torch.")
-    return foreign and is_once_differentiable(node_type)
+    return foreign and is_once_differentiable(node_class)
 
 
-def complaint_of(node: Any) -> str:
-    """The message of a NOT_IMPLEMENTED_NODE, which is the only place that names its operator."""
+def not_implemented_message(node: Any) -> str:
+    """The message of a NOT_IMPLEMENTED node, which is the only place that names its operator."""
     try:
         node(*[None] * len(node._input_metadata))
     except RuntimeError as error:
@@ -166,6 +140,11 @@ def softmax_tangent(tangent: Tensor, probabilities: Tensor) -> Tensor:
 def aliases_an_argument(operator: Any) -> bool:
     """Whether an operator seen by a TorchDispatchMode returns a view or writes in place."""
     return any(argument.alias_info is not None for argument in operator._schema.arguments)
+
+
+def is_immutable_zero(tensor: Tensor) -> bool:
+    """Some gradients, such as sgn's, are zeros with no memory, and so are products with them."""
+    return tensor._is_zerotensor()
 
 
 def receives_float16(node: Any) -> bool:

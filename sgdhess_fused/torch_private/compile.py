@@ -70,17 +70,17 @@ def is_collective(target: object) -> bool:
 
 
 def traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
-    """The operators that `function` runs, autograd's too. It is given stand-ins without data."""
+    """The operators that `function` runs, autograd's too. It is given fake tensors."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
     # Without a ShapeEnv, as make_fx would bring, .item() raises and does not become a symbol.
     mode = FakeTensorMode()
-    stand_ins = [mode.from_tensor(t.detach().requires_grad_(t.requires_grad)) for t in inputs]
-    return make_fx(lambda *args: function(*args), tracing_mode="fake")(*stand_ins)
+    fakes = [mode.from_tensor(t.detach().requires_grad_(t.requires_grad)) for t in inputs]
+    return make_fx(lambda *args: function(*args), tracing_mode="fake")(*fakes)
 
 
-def is_stand_in(tensor: Tensor) -> bool:
+def is_fake(tensor: Tensor) -> bool:
     """Whether `tensor` stands for a plain one while `traced` runs."""
     return type(tensor) is torch._subclasses.FakeTensor
 
@@ -96,11 +96,11 @@ def lowered(graph: GraphModule, inputs: Sequence[Tensor], compiler: Compiler) ->
     # Inductor uses its cache on disk only if there is a ShapeEnv.
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     # Given real tensors, the backend would make their sizes symbols.
-    stand_ins: list[Tensor] = [mode.from_tensor(tensor) for tensor in inputs]
+    fakes: list[Tensor] = [mode.from_tensor(tensor) for tensor in inputs]
     # On a CPU, channels-last costs the many per-channel sums more than it saves the convolutions.
     settings = dict(layout_optimization=False) if all(t.is_cpu for t in inputs) else {}
     with tracing(TracingContext(mode)), config.patch(settings):
-        compiled = lookup_backend(compiler)(graph, stand_ins)  # type: ignore[arg-type]
+        compiled = lookup_backend(compiler)(graph, fakes)  # type: ignore[arg-type]
     return compiled.forward if isinstance(compiled, GraphModule) else compiled
 
 

@@ -10,14 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sgdhess_fused.torch_private.autograd import saved
-
-SYNC_BATCH_NORM_NODE = "SyncBatchNormBackward"
-FSDP2_NODE = "RegisterPostBackwardFunctionBackward"
-FROM_LOCAL_NODE = "_FromTorchTensorBackward"
-TO_LOCAL_NODE = "_ToTorchTensorBackward"
-REDISTRIBUTE_NODE = "RedistributeBackward"
-LOG_SOFTMAX_NODE = "LogSoftmaxBackward0"
 ZERO_REDUNDANCY_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
@@ -48,19 +40,13 @@ def delays_all_reduce(wrapper: Any) -> bool:
 
 
 def from_local_layout(node: Any) -> tuple[Any, Any]:
-    """The mesh and placements of what a FROM_LOCAL_NODE's forward returned."""
+    """The mesh and placements of what a FROM_LOCAL node's forward returned."""
     return node.forward_input_device_mesh, node.forward_input_placements
 
 
 def to_local_placements(node: Any) -> Any:
-    """The placements of what a TO_LOCAL_NODE's forward was given."""
+    """The placements of what a TO_LOCAL node's forward was given."""
     return node.dtensor_spec.placements
-
-
-def log_softmax_result(node: Any) -> tuple[Any, int]:
-    """What a LOG_SOFTMAX_NODE's forward returned, and along which dimension, counted from 0."""
-    result, dim = saved(node, "result", "dim")
-    return result, (dim - 2**64 if dim >= 2**63 else dim) % max(result.ndim, 1)  # it is unsigned
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -10,26 +10,26 @@ from torch import Tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def uncompiled(function: Function) -> Function:
+def disable_dynamo(function: Function) -> Function:
     """Keep torch.compile out. Unlike torch.compiler.disable, this costs no import until called."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
-def profiled(phase: str) -> AbstractContextManager[Any]:
+def profiler_range(phase: str) -> AbstractContextManager[Any]:
     """A named range in torch.profiler. The public record_function is slow even when it is off."""
     return torch._C._profiler._RecordFunctionFast(f"sgdhess::{phase}")
 
 
-def scaled_each(tensors: list[Tensor], factors: list[Tensor]) -> list[Tensor]:
+def foreach_mul(tensors: list[Tensor], factors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, factors))
 
 
-def norm_of_each(tensors: list[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
 
 
-class Likeness:
-    """What some tensors are like, without holding them: type, dtype, device, shape, strides, flags.
+class MetadataGuard:
+    """Remembers tensors without holding them: type, dtype, device, shape, strides, flags.
 
     torch.compile's guard compares all that in a sixth of the time that Python takes to read it.
     It errs only toward "changed", as when one tensor appears twice.
@@ -51,12 +51,12 @@ class Likeness:
         return self._guards.check(*[t for t in tensors if t is not None])
 
 
-class UnscalesItself:
+class GradScalerSupport:
     """Makes GradScaler hand the scale and the overflow flag to `step`, not wait for the device."""
 
     _step_supports_amp_scaling = True
 
-    def _scaler_signals(self) -> tuple[Tensor | None, Tensor | None]:
+    def _scaler_inputs(self) -> tuple[Tensor | None, Tensor | None]:
         """The loss scale (None after `unscale_`) and the overflow flag, if a scaler is calling."""
         found_inf = self.__dict__.get("found_inf")
         if found_inf is not None:

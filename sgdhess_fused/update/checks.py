@@ -15,14 +15,6 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 Namer = Callable[[int], str]
 
 
-def check_loss(loss: object) -> None:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise ValueError(
-            f"correct() needs a scalar loss tensor, not {got}. Reduce it, as with mean()."
-        )
-
-
 def namer(groups: Sequence[Mapping[str, Any]]) -> Namer:
     """Names a parameter, by its place among all of them, as the user would know it."""
 
@@ -38,7 +30,7 @@ def namer(groups: Sequence[Mapping[str, Any]]) -> Namer:
     return name
 
 
-def check_kind(tensor: Tensor, what: str) -> None:
+def check_layout_and_dtype(tensor: Tensor, what: str) -> None:
     if tensor.layout != torch.strided:
         raise RuntimeError(
             f"Sparse tensors are not supported, and {what} has layout {tensor.layout}. Make it "
@@ -97,7 +89,7 @@ def check_memory(params: Mapping[int, Tensor], name: Namer) -> None:
 def check_operand(operand: Any, param: Tensor, what: str) -> None:
     if not isinstance(operand, Tensor):
         raise TypeError(f"Expected a tensor or None as {what}, not {type(operand).__name__}.")
-    check_kind(operand, what)
+    check_layout_and_dtype(operand, what)
     for trait, got, wanted in (
         ("shape", tuple(operand.shape), tuple(param.shape)),
         ("device", operand.device, param.device),
@@ -116,7 +108,7 @@ def _mesh(tensor: Any) -> Any:
 def check_operands(params: Sequence[Tensor], grads: Operands, hvps: Operands, name: Namer) -> None:
     for index, (param, grad, hvp) in enumerate(zip(params, grads, hvps, strict=True)):
         if grad is not None:
-            check_kind(param, name(index))
+            check_layout_and_dtype(param, name(index))
             check_operand(grad, param, f"the gradient of {name(index)}")
         if hvp is not None:
             check_operand(hvp, param, f"hvps[{index}] (for {name(index)})")

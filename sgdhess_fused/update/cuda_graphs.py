@@ -6,14 +6,9 @@ After a capture the groups therefore refuse a change that the graph would not se
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 RELEASE = "If the graph will not be replayed again, call optimizer.release_graphs() first."
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_read_at_replay(name: str, value: object) -> bool:

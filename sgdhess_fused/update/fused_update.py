@@ -1,31 +1,30 @@
 """Runs a step on every device that has parameters, and joins their sums."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from sgdhess_fused.distributed.dtensor import PLAIN_TYPES, local, local_operand
-from sgdhess_fused.torch_private.optim import Likeness, profiled
-from sgdhess_fused.update import backends, checks
-from sgdhess_fused.update import cuda_graphs as capture
-from sgdhess_fused.update.plan import Operands, Runner, Signal, Step
-from sgdhess_fused.update.plan_cache import STATISTICS, Groups, Store
-from sgdhess_fused.update.scalars import Ledger, Total, scalar_dtype
-from sgdhess_fused.update.state import Entry, Schema, making_state
+from sgdhess_fused import devices
+from sgdhess_fused.distributed.dtensor import PLAIN_TYPES, Ranks, local, local_operand
+from sgdhess_fused.torch_private.optim import MetadataGuard, profiler_range
+from sgdhess_fused.update import backends, checks, cuda_graphs
+from sgdhess_fused.update.plan import DeviceInputs, Operands, Runner, Step
+from sgdhess_fused.update.plan_cache import STATISTICS, Groups, PlanCache
+from sgdhess_fused.update.rule import ParamState
+from sgdhess_fused.update.scalars import DeviceScalars, GlobalScalar
+from sgdhess_fused.update.state import making_state
 
-Signals = Mapping[Signal, Tensor]
 
-
-class Engine:
-    def __init__(self, schema: Schema, skips: int = 0) -> None:
-        self._schema = schema
-        self._store: Store | None = None
+class FusedUpdate:
+    def __init__(self, skips: int = 0) -> None:
+        self._cache: PlanCache | None = None
         self._runners: list[Runner] = []
-        self._operands: tuple[Likeness, Likeness] | None = None  # those the runners were built for
+        # Of the gradients and products that the runners were built for.
+        self._guards: tuple[MetadataGuard, MetadataGuard] | None = None
         self._written: list[Tensor] = []
-        self._quiet_signals: list[Tensor] = []
+        self._default_inputs: list[Tensor] = []
         self._took_norm = False
         self.captured: list[object] = []  # owners of the memory that CUDA graphs point into
         self._statistics = torch.tensor([skips, 0.0, 1.0], dtype=torch.float64) if skips else None
@@ -35,90 +34,58 @@ class Engine:
         return 0 if self._statistics is None else int(self._statistics[0])
 
     def run(
-        self,
-        step: Step,
-        signals: Signals,
-        groups: Groups,
-        params: list[Tensor],
-        state: dict[Tensor, Entry],
+        self, step: Step, groups: Groups, params: list[Tensor], state: dict[Tensor, ParamState]
     ) -> None:
-        with profiled("prepare"):
-            store = self._prepare(step, signals, groups, params, state)
-        if store is None:
-            return
-        runs = [
-            runner.run(step, _with_signals(quiet, signals))
-            for runner, quiet in zip(self._runners, self._quiet_signals, strict=True)
-        ]
-        with profiled("update"):
-            for run in runs:
-                next(run)
-            if step.spread and step.needs_sums:
-                with profiled("join_sums"):
-                    _join_sums(store, signals)
-            for run in runs:
-                next(run, None)
-        if capture.is_capturing():
-            self.captured.append((store, self._runners, self._quiet_signals))
-            # What these runners set up was only recorded, not done; an eager step needs its own.
-            self._operands = None
-        self._took_norm = step.needs_sums
-        # Kernels write behind autograd's back; a graph that saved the old weights must notice.
-        torch.autograd.graph.increment_version(self._written)
+        with profiler_range("prepare"):
+            cache = self._cache
+            if cache is not None and not cache.is_current(groups, params, state):
+                cache = None
+            is_plain = PLAIN_TYPES.issuperset(map(type, (*params, *step.grads, *step.hvps)))
+            if not (is_plain and cache is not None and self._runners_fit(step)):
+                checks.check_operands(params, step.grads, step.hvps, checks.namer(groups))
+                step = step if is_plain else _on_local_shards(step, params)
+                if cache is None or not self._runners_fit(step):
+                    cache = self._bind(cache, step, groups, params, state)
+        if cache is not None:
+            self._sweep(step, cache)
 
-    def _prepare(
+    def _runners_fit(self, step: Step) -> bool:
+        guards = self._guards
+        return guards is not None and guards[0].matches(step.grads) and guards[1].matches(step.hvps)
+
+    def _bind(
         self,
+        cache: PlanCache | None,
         step: Step,
-        signals: Signals,
         groups: Groups,
         params: list[Tensor],
-        state: dict[Tensor, Entry],
-    ) -> Store | None:
-        """Check the step, and bring the store and the runners up to date with it."""
-        grads, hvps = step.grads, step.hvps
-        plain = PLAIN_TYPES.issuperset(map(type, (*params, *grads, *hvps)))
-        if not plain:
-            checks.check_operands(params, grads, hvps, checks.namer(groups))
-            step.grads, step.hvps = _local_operands(grads, params), _local_operands(hvps, params)
-        store = self._store
-        current = store is not None and store.is_current(groups, params, state)
-        if store is not None and current and self._operands is not None:
-            like_grads, like_hvps = self._operands
-            if like_grads.matches(step.grads) and like_hvps.matches(step.hvps):
-                _note_spread(step, signals, store)
-                return store
-
-        if plain:
-            checks.check_operands(params, grads, hvps, checks.namer(groups))
-        self._operands = None
-        active = [i for i, grad in enumerate(grads) if grad is not None]
-        if store is None or not current or not set(store.stateless).isdisjoint(active):
+        state: dict[Tensor, ParamState],
+    ) -> PlanCache | None:
+        """Build runners for `step`, and a cache too unless the current `cache` will do."""
+        self._guards = None
+        active = [i for i, grad in enumerate(step.grads) if grad is not None]
+        if cache is None or not set(cache.stateless).isdisjoint(active):
             self._check_state_may_move()
-            rates = {} if store is None else store.rates()
-            store, self._store, self._runners = None, None, []  # frees state that was cleared
+            rates = {} if self._cache is None else self._cache.rates()
+            self._cache, self._runners = None, []  # frees state that was cleared
             with making_state():
-                store = Store(self._schema, groups, state, active, self._statistics, rates)
-                self._quiet_signals = [_quiet_signals(plan.device) for plan in store.plans]
-            self._store = store
-        if not store.plans:
-            self._store = None
-            return None
-        self._statistics = store.plans[0].ledger.totals[STATISTICS]
-        _note_spread(
-            step, signals, store
-        )  # a runner may compile for the sweeps that follow from it
+                cache = PlanCache(step.rule, groups, state, active, self._statistics, rates)
+                self._default_inputs = [_default_inputs(plan.device) for plan in cache.plans]
+            if not cache.plans:
+                return None
+            self._cache = cache
+        self._statistics = cache.plans[0].scalars.global_scalars[STATISTICS]
         self._runners = [
             backends.module(name).Runner(plan, step)
-            for name, plan in zip(store.backends, store.plans, strict=True)
+            for name, plan in zip(cache.backends, cache.plans, strict=True)
         ]
         self._written = [params[i] for i in active]
-        if not plain:
-            self._written += [local(param) for param in self._written]
-        self._operands = Likeness(step.grads), Likeness(step.hvps)
-        return store
+        self._written += [shard for p in self._written if (shard := local(p)) is not p]
+        self._guards = MetadataGuard(step.grads), MetadataGuard(step.hvps)
+        return cache
 
     def _check_state_may_move(self) -> None:
-        if capture.is_capturing():
+        if devices.is_capturing():
             raise RuntimeError(
                 "This step has state to set up, and a CUDA graph would redo that at each replay. "
                 "Take a step outside the capture first, also after load_state_dict()."
@@ -126,66 +93,95 @@ class Engine:
         if self.captured:
             raise RuntimeError(
                 "The parameters or their state changed, and a captured CUDA graph still points at "
-                f"the old ones. {capture.RELEASE}"
+                f"the old ones. {cuda_graphs.RELEASE}"
             )
 
-    def stats(self, group_count: int, device: torch.device) -> dict[str, Tensor]:
-        totals = Ledger(0, device).totals
-        if self._statistics is not None:
-            totals[STATISTICS] = self._statistics
-        plans = self._store.plans if self._store else []
-        rates = self._store.rates() if self._store else {}
+    def _sweep(self, step: Step, cache: PlanCache) -> None:
+        runs = [
+            runner.run(step, _packed(step.inputs, defaults))
+            for runner, defaults in zip(self._runners, self._default_inputs, strict=True)
+        ]
+        needs_sums = step.needs_sums(cache.plans[0])
+        with profiler_range("update"):
+            for run in runs:
+                next(run)
+            if needs_sums and cache.plans[0].is_partial:
+                with profiler_range("join_sums"):
+                    _join_sums(cache, step.inputs.found_inf)
+            for run in runs:
+                next(run, None)
+        if devices.is_capturing():
+            self.captured.append((cache, self._runners, self._default_inputs))
+            # What these runners set up was only recorded, not done; an eager step needs its own.
+            self._guards = None
+        self._took_norm = needs_sums
+        # Kernels write behind autograd's back; a graph that saved the old weights must notice.
+        torch.autograd.graph.increment_version(self._written)
 
-        stats = {"momentum_norm": totals[Total.MOMENTUM_NORM]}
-        if self._store and not self._took_norm:
+    def stats(self, group_count: int, device: torch.device) -> dict[str, Tensor]:
+        scalars = DeviceScalars(0, device).global_scalars
+        if self._statistics is not None:
+            scalars[STATISTICS] = self._statistics
+        rates = self._cache.rates() if self._cache else {}
+
+        stats = {"momentum_norm": scalars[GlobalScalar.MOMENTUM_NORM]}
+        if self._cache and not self._took_norm:
             # Only those who ask should pay for a sum that the step did not need.
             stepped = set(map(id, self._written))
-            momenta = [s.momentum for plan in plans for s in plan.slots if id(s.param) in stepped]
-            stats["momentum_norm"] = torch.nn.utils.get_total_norm(momenta).to(totals)
-            if self._store.ranks.size > 1:  # an all-reduce here would hang if one rank logs
+            planned = [p for plan in self._cache.plans for p in plan.params]
+            momenta = [p.momentum for p in planned if id(p.param) in stepped]
+            stats["momentum_norm"] = torch.nn.utils.get_total_norm(momenta).to(scalars)
+            if self._cache.ranks.size > 1:  # an all-reduce here would hang if one rank logs
                 del stats["momentum_norm"]
-        stats["clip_factor"] = totals[Total.CLIP_FACTOR]
+        stats["clip_factor"] = scalars[GlobalScalar.CLIP_FACTOR]
         for number in range(group_count):
             suffix = f"_{number}" if number else ""
-            pair = rates[number].to(totals, copy=True) if number in rates else totals.new_zeros(2)
+            pair = rates[number].to(scalars, copy=True) if number in rates else scalars.new_zeros(2)
             stats[f"eta{suffix}"], stats[f"alpha{suffix}"] = pair
-        return stats | {"skips": totals[Total.SKIPS]}
+        return stats | {"skips": scalars[GlobalScalar.SKIPS]}
 
 
-def _note_spread(step: Step, signals: Signals, store: Store) -> None:
-    step.spread = len(store.plans) > 1 or store.ranks.size > 1
-    if store.ranks.size > 1 and Signal.FOUND_INF in signals:
-        step.skip_nonfinite = True  # so that one rank's overflow stops them all
+def _on_local_shards(step: Step, params: Sequence[Tensor]) -> Step:
+    """The step as this rank's backends see it."""
+
+    def shards(operands: Operands) -> Operands:
+        pairs = zip(operands, params, strict=True)
+        return [None if operand is None else local_operand(operand, p) for operand, p in pairs]
+
+    # One rank's overflow must stop them all.
+    shares_overflow = step.inputs.found_inf is not None and Ranks(params).size > 1
+    return step._replace(
+        grads=shards(step.grads),
+        hvps=shards(step.hvps),
+        skip_nonfinite=step.skip_nonfinite or shares_overflow,
+    )
 
 
-def _local_operands(operands: Operands, params: Sequence[Tensor]) -> Operands:
-    return [t if t is None else local_operand(t, p) for t, p in zip(operands, params, strict=True)]
+def _default_inputs(device: torch.device) -> Tensor:
+    inputs = torch.zeros(
+        len(DeviceInputs._fields), dtype=devices.scalar_dtype(device), device=device
+    )
+    inputs[: DeviceInputs._fields.index("hvp_scale") + 1].fill_(1)
+    return inputs
 
 
-def _quiet_signals(device: torch.device) -> Tensor:
-    signals = torch.zeros(len(Signal), dtype=scalar_dtype(device), device=device)
-    signals[: Signal.HVP_SCALE + 1].fill_(1)
-    return signals
-
-
-def _with_signals(quiet: Tensor, given: Signals) -> Tensor:
-    if not given:
-        return quiet
-    signals = quiet.clone()
-    for signal, value in given.items():
+def _packed(inputs: DeviceInputs, defaults: Tensor) -> Tensor:
+    given = [(index, value) for index, value in enumerate(inputs) if value is not None]
+    packed = defaults.clone() if given else defaults
+    for index, value in given:
         if value.is_cpu:
-            signals[signal].fill_(value.item())  # a copy to the device would wait for it
+            packed[index].fill_(value.item())  # a copy to the device would wait for it
         else:
-            signals[signal].copy_(value.reshape(()))
-    return signals
+            packed[index].copy_(value.reshape(()))
+    return packed
 
 
-def _join_sums(store: Store, signals: Signals) -> None:
-    first, *others = (plan.ledger.sums for plan in store.plans)
+def _join_sums(cache: PlanCache, found_inf: Tensor | None) -> None:
+    first, *others = (plan.scalars.sums for plan in cache.plans)
     for sums in others:
         first += sums.to(first)
-    if store.ranks.size > 1 and Signal.FOUND_INF in signals:
-        first.masked_fill_(signals[Signal.FOUND_INF].to(first.device) != 0, math.nan)
-    store.ranks.sum_(first)
+    if cache.ranks.size > 1 and found_inf is not None:
+        first.masked_fill_(found_inf.to(first.device) != 0, math.nan)
+    cache.ranks.sum_(first)
     for sums in others:
         sums.copy_(first)

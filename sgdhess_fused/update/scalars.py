@@ -1,14 +1,16 @@
 """The optimizer's scalars, in one tensor on the device so that a step never waits for the host.
 
-The layout is that of `Ledger` and `Row` in csrc/layout.h.
+The layout is that of `GlobalScalars` and `ParamScalars` in csrc/layout.h.
 """
 
 from enum import IntEnum
 
 import torch
 
+from sgdhess_fused.devices import scalar_dtype
 
-class Total(IntEnum):
+
+class GlobalScalar(IntEnum):
     """Scalars of the whole optimizer."""
 
     MOMENTUM_SUM = 0  # this step's ‖m‖²
@@ -20,26 +22,29 @@ class Total(IntEnum):
     CLIP_FACTOR = 6
 
 
-class Column(IntEnum):
+class ParamScalar(IntEnum):
     """Scalars of one parameter."""
 
     STEP = 0  # steps taken
     STEP_SCALE = 1  # d = step_scale × direction
-    LEAD_SCALE = 2  # the weights rest lead_scale × direction ahead of the iterate
+    LOOKAHEAD_SCALE = 2  # the weights rest lookahead_scale × direction ahead of the iterate
     STEP_EPS = 3  # Adam's direction is m / (√v + step_eps)
     ETA = 4
     ALPHA = 5
 
 
-def scalar_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64  # Metal has no fp64
+def state_key(scalar: IntEnum) -> str:
+    """Its key in `optimizer.state`, and so in checkpoints."""
+    return "lead_scale" if scalar is ParamScalar.LOOKAHEAD_SCALE else scalar.name.lower()
 
 
-class Ledger:
-    def __init__(self, rows: int, device: torch.device) -> None:
-        size = len(Total) + rows * len(Column)
+class DeviceScalars:
+    """The global scalars, then a row for each parameter. `optimizer.state` holds views of them."""
+
+    def __init__(self, param_count: int, device: torch.device) -> None:
+        size = len(GlobalScalar) + param_count * len(ParamScalar)
         self.values = torch.zeros(size, dtype=scalar_dtype(device), device=device)
-        self.totals = self.values[: len(Total)]
-        self.sums = self.values[: Total.GRADIENT_SUM + 1]
-        self.rows = self.values[len(Total) :].view(rows, len(Column))
-        self.totals[Total.CLIP_FACTOR].fill_(1)
+        self.global_scalars = self.values[: len(GlobalScalar)]
+        self.sums = self.values[: GlobalScalar.GRADIENT_SUM + 1]
+        self.param_scalars = self.values[len(GlobalScalar) :].view(param_count, len(ParamScalar))
+        self.global_scalars[GlobalScalar.CLIP_FACTOR].fill_(1)

@@ -1,70 +1,14 @@
-"""What a parameter's entry in `optimizer.state` holds. docs/checkpoints.md describes the keys."""
+"""Makes and checks the buffers in `optimizer.state`. docs/api.md describes its keys."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgdhess_fused.distributed.dtensor import is_sharded, local
-from sgdhess_fused.update.plan import Rule, real_dtype
-from sgdhess_fused.update.scalars import Column, Total
 from sgdhess_fused.update.strides import is_dense, same_order
-
-Entry = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Schema:
-    """The keys of one rule. A scalar's key is the lower-case name of its place in the ledger."""
-
-    momentum: str = "momentum_buffer"
-    second: str = "direction"
-    columns: tuple[Column, ...] = (Column.STEP, Column.STEP_SCALE)
-    totals: tuple[Total, ...] = ()
-
-    def buffer_dtypes(
-        self, param: Tensor, group: Mapping[str, Any], entry: Entry
-    ) -> dict[str, torch.dtype]:
-        """The full-size buffers that `param` needs now."""
-        dtypes = {self.momentum: real_dtype(param.dtype)}
-        if self is ADAM_SCHEMA or group.get("nesterov") or self.second in entry:
-            dtypes[self.second] = real_dtype(param.dtype)
-        if group["kahan"] and param.element_size() == 2:
-            dtypes["compensation"] = param.dtype
-        return dtypes
-
-    def columns_of(self, group: Mapping[str, Any], entry: Entry) -> tuple[Column, ...]:
-        leads = group["lookahead"] or key_of(Column.LEAD_SCALE) in entry
-        return (*self.columns, Column.LEAD_SCALE) if leads else self.columns
-
-    def direction(self, entry: Entry) -> Tensor:
-        """The last step d is `step_scale` times this."""
-        if self is not ADAM_SCHEMA:
-            return entry[self.second if self.second in entry else self.momentum]
-        direction = torch.empty_like(entry[self.momentum])
-        denominator = torch.sqrt(local(entry[self.second]), out=local(direction)).add_(
-            entry["step_eps"]
-        )
-        # Where there was no step there is no step_eps, and this could be 0/0.
-        denominator.masked_fill_(entry["step_scale"] == 0, 1)
-        torch.div(local(entry[self.momentum]), denominator, out=denominator)
-        return direction
-
-
-ADAM_SCHEMA = Schema("exp_avg", "exp_avg_sq", (Column.STEP, Column.STEP_SCALE, Column.STEP_EPS))
-SCHEMAS = {
-    Rule.SGD: Schema(),
-    Rule.NORMALIZED: Schema(),
-    Rule.ADAPTIVE: Schema(
-        columns=(Column.STEP, Column.STEP_SCALE, Column.ETA),
-        totals=(Total.PAST_SQUARED_NORMS, Total.LAST_SQUARED_NORM),
-    ),
-    Rule.ADAM: ADAM_SCHEMA,
-}
 
 
 @contextlib.contextmanager
@@ -72,10 +16,6 @@ def making_state() -> Iterator[None]:
     """State made under inference_mode could not be written to outside it."""
     with torch.inference_mode(False), torch.no_grad():
         yield
-
-
-def key_of(place: IntEnum) -> str:
-    return place.name.lower()
 
 
 def new_buffer(param: Tensor, dtype: torch.dtype, values: Tensor | None = None) -> Tensor:

@@ -16,8 +16,8 @@ from cuda_toolkit import header_folder, run, unavailable
 
 from sgdhess_fused.update.backends.native import STEP_RECORD
 from sgdhess_fused.update.backends.table import CHUNK, GROUP_RECORD, WIDTH, Field, Format
-from sgdhess_fused.update.plan import Signal
-from sgdhess_fused.update.scalars import Column, Total
+from sgdhess_fused.update.plan import DeviceInputs
+from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar
 
 HERE = Path(__file__).resolve().parent / "simulator"
 SANITIZERS = {
@@ -120,7 +120,7 @@ class Simulator:
             raise Fault(f"exit status {status}\n{self._errors.read().decode()}")
         return self._process.stdout.read(*struct.unpack("q", header))
 
-    def cuda_problem(self, device):
+    def why_cuda_unavailable(self, device):
         self._send(PROBLEM, device)
         return self._receive().decode()
 
@@ -177,8 +177,8 @@ def _element_sizes(records, start):
 
 def _pointers(step, groups, records):
     """(words, index, bytes pointed to) for each address that a kernel may follow."""
-    yield step, 0, 8 * (len(Total) + len(Column) * len(records) // WIDTH)
-    yield step, 1, 8 * len(Signal)
+    yield step, 0, 8 * (len(GlobalScalar) + len(ParamScalar) * len(records) // WIDTH)
+    yield step, 1, 8 * len(DeviceInputs._fields)
     group_width = GROUP_RECORD.size // 8
     for end in range(group_width, len(groups) + 1, group_width):
         if groups[end - 1]:

@@ -1,7 +1,6 @@
 """Steps a public optimizer through the CUDA branch of the native backend, beside the reference."""
 
 import contextlib
-import dataclasses
 from types import SimpleNamespace
 from unittest import mock
 
@@ -43,13 +42,13 @@ class FakeCuda:
 
 
 @contextlib.contextmanager
-def posing_as_cuda(simulator, device=DEVICE, replicas=lambda slot: slot.replicas):
+def posing_as_cuda(simulator, device=DEVICE, replicas=lambda planned: planned.replicas):
     """Make backend="native" take CPU tensors for ones on `device`, and run `simulator`."""
-    real_runner, real_problem = native.Runner, native.problem
+    real_runner, real_problem = native.Runner, native.why_unavailable
 
     def runner(plan, step):
-        slots = [dataclasses.replace(slot, replicas=replicas(slot)) for slot in plan.slots]
-        made = real_runner(dataclasses.replace(plan, device=device, slots=slots), step)
+        params = tuple(p._replace(replicas=replicas(p)) for p in plan.params)
+        made = real_runner(plan._replace(device=device, params=params), step)
         made.table.device = plan.device
         return made
 
@@ -58,7 +57,7 @@ def posing_as_cuda(simulator, device=DEVICE, replicas=lambda slot: slot.replicas
     with (
         mock.patch.object(extension, "load", lambda: built),
         mock.patch.multiple(
-            native, torch=fake_torch, Runner=runner, problem=lambda _: real_problem(device)
+            native, torch=fake_torch, Runner=runner, why_unavailable=lambda _: real_problem(device)
         ),
     ):
         yield

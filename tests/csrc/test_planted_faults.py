@@ -52,7 +52,7 @@ def test_an_unaltered_copy_passes(simulate, sanitizer):
 
 def test_an_overrun_is_caught(simulate):
     with pytest.raises(Fault, match=r"heap-buffer-overflow.*\nWRITE of size 4"):
-        simulate("address", ("cuda/lanes.cuh", "if (i < count) base", "if (i <= count) base"))
+        simulate("address", ("cuda/vector.cuh", "if (i < count) base", "if (i <= count) base"))
 
 
 def test_a_misaligned_vector_is_caught(simulate):

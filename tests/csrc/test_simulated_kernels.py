@@ -172,7 +172,7 @@ def test_the_kernel_reads_a_tensor_lr(simulator, dtype):
 def test_a_replicated_tensor_adds_its_share(executable):
     with (
         Simulator(executable) as simulator,
-        posing_as_cuda(simulator, replicas=lambda slot: 1 + 3 * slot.index),
+        posing_as_cuda(simulator, replicas=lambda planned: 1 + 3 * planned.position),
     ):
         params = [torch.zeros(length, requires_grad=True) for length in (5, 80)]
         optimizer = AdaptiveSGDHess(params, max_norm=100.0, backend="native")
@@ -226,7 +226,7 @@ def test_a_runtime_error_is_reported_and_cleared(simulator):
     assert native.why_unavailable(DEVICE) is None
     twins = Twins(SGDHess, {}, lengths=SHORT)
     twins.step()
-    assert "invalid device ordinal" in simulator.cuda_problem(2)
+    assert "invalid device ordinal" in simulator.why_cuda_unavailable(2)
     twins.step()
 
 

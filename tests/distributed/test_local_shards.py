@@ -31,7 +31,7 @@ cpu_backends = pytest.mark.parametrize(
     [
         pytest.param(name, marks=pytest.mark.skipif(bool(problem), reason=str(problem)))
         for name in ("reference", "native")
-        for problem in [backends.module(name).problem(torch.device("cpu"))]
+        for problem in [backends.module(name).why_unavailable(torch.device("cpu"))]
     ],
 )
 

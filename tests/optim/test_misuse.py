@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from hvp_oracles import Square
 from training import (
     assert_identical,
     assert_same_weights,
@@ -80,29 +81,24 @@ def test_the_drop_in_way_after_unscale():
     assert_identical(snapshot(optimizer), before)
 
 
-class OnceCube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
+class OnceSquare(Square):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx, grad):
-        return 3 * ctx.saved_tensors[0] ** 2 * grad
+        return Square.backward(ctx, grad)
 
 
 def test_the_drop_in_way_finds_once_differentiable_at_the_end_of_the_loss():
     def hidden(model, t):
-        return OnceCube.apply(model[0].bias).mean() + loss_at(model, t)
+        return OnceSquare.apply(model[0].bias).mean() + loss_at(model, t)
 
     optimizer = build("plain", (model := network()).parameters())
-    elsewhere = OnceCube.apply(torch.ones(1, requires_grad=True))
+    elsewhere = OnceSquare.apply(torch.ones(1, requires_grad=True))
     train(model, optimizer, [0], loss_at=hidden)  # a first step needs no h
     optimizer.zero_grad()
     hidden(model, 1).backward(create_graph=True)
     for _ in range(2):
-        refused(optimizer, "OnceCubeBackward is marked once_differentiable")
+        refused(optimizer, "OnceSquareBackward is marked once_differentiable")
     train(model, optimizer, [1, 2])
     assert elsewhere.grad_fn is not None
     assert optimizer.state[model[0].bias]["step"] == 3

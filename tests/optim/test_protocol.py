@@ -310,7 +310,7 @@ def test_nesterov_may_be_switched_on_and_off():
 
 @pytest.mark.parametrize("case", ["clipped", "normalized", "adaptive"])
 def test_norms_span_devices(case, backend, device, monkeypatch):
-    # Each tensor rank gets a plan and a ledger of its own, as each device does.
+    # Each tensor rank gets a plan and scalars of its own, as each device does.
     monkeypatch.setattr("sgdhess_fused.update.plan_cache.device_key", lambda p: p.ndim)
     model = network(device=device)
     optimizer = build(case, model.parameters(), backend=backend)

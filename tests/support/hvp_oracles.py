@@ -4,7 +4,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sgdhess_fused.hessian.context import twice_differentiable
-from sgdhess_fused.hessian.gradients import check_gradient_graph, differentiable_gradients
+from sgdhess_fused.hessian.derivatives.graph import Graph
+from sgdhess_fused.hessian.gradients import differentiable_gradients, drop_in_graph
 
 
 def flat(tensors, params):
@@ -44,7 +45,7 @@ def repaired(loss_fn, params):
 def drop_in(loss_fn, params):
     """H·d as `opt.step` obtains it after `backward(create_graph=True)`."""
     grads = torch.autograd.grad(seeded(loss_fn), params, create_graph=True, allow_unused=True)
-    check_gradient_graph(grads)
+    drop_in_graph(grads)
     return product_of(grads, params)
 
 
@@ -81,22 +82,22 @@ def curved(output):
     """A loss that weighs each element differently and couples them all."""
     output = output.flatten().to(torch.promote_types(output.dtype, torch.float32))
     waves = (output * torch.linspace(0.5, 1.5, len(output)).to(output) + 0.3).sin()
-    return waves.sum() + 10 * waves.mean().square()
+    return waves.sum() + 10 * (waves.sum() / max(len(waves), 1)).square()
 
 
-def leaves(*shapes, dtype=torch.float64, device="cpu"):
-    generator = torch.Generator().manual_seed(3)
+def randoms(*shapes, seed=0, dtype=torch.float64, device="cpu"):
+    """The same in every dtype."""
+    generator = torch.Generator().manual_seed(seed)
     values = [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
-    return [value.to(device, dtype).requires_grad_() for value in values]
+    return [value.to(device, dtype) for value in values]
+
+
+def leaves(*shapes, seed=3, **options):
+    return [tensor.requires_grad_() for tensor in randoms(*shapes, seed=seed, **options)]
 
 
 def node_names(tensor):
-    pending, seen = [tensor.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return {node.name() for node in seen}
+    return {node.name() for node in Graph([tensor]).nodes}
 
 
 class Square(torch.autograd.Function):

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from sgdhess_fused.torch_private import autograd as private
+from sgdhess_fused.torch_private import node_types
 
 NODE_CLASSES = torch._C._functions
 
@@ -35,7 +36,7 @@ class OnceDouble(Double):
     backward = staticmethod(once_differentiable(Double.backward))
 
 
-@pytest.mark.parametrize("name", private.ATTENTION_NODES)
+@pytest.mark.parametrize("name", node_types.ATTENTION)
 def test_attention_nodes_save_what_is_read_and_no_other_mask(name):
     saved = {
         a.removeprefix("_saved_")
@@ -43,7 +44,7 @@ def test_attention_nodes_save_what_is_read_and_no_other_mask(name):
         if a.startswith("_saved_")
     }
     read = {"query", "key", "value", "output", "scale", "is_causal", "dropout_p"}
-    read |= {private.ATTENTION_NODES[name].bias_name} - {None}
+    read |= {node_types.ATTENTION[name].bias_name} - {None}
     bookkeeping = {"logsumexp", "log_sumexp", "philox_seed", "philox_offset", "rng_state", "unused"}
     lengths = {"cum_seq_q", "cum_seq_k", "max_q", "max_k"}
     assert saved - bookkeeping - lengths == read
@@ -51,13 +52,13 @@ def test_attention_nodes_save_what_is_read_and_no_other_mask(name):
 
 @pytest.mark.parametrize(
     "name",
-    sorted({*private.NODES_WITHOUT_FORMULA, *private.VENDOR_RNN_NODES} - {"WarnNotImplemented"}),
+    sorted({*node_types.WITHOUT_FORMULA, *node_types.VENDOR_RNN} - {"WarnNotImplemented"}),
 )
 def test_node_class_exists(name):
     assert hasattr(NODE_CLASSES, name)
 
 
-@pytest.mark.parametrize("part", private.REPAIRABLE_OPERATORS)
+@pytest.mark.parametrize("part", node_types.NOT_IMPLEMENTED_IN_TORCH_ALONE)
 def test_repairable_operator_exists(part):
     assert hasattr(torch.ops.aten, f"{part}_backward")
 
@@ -65,25 +66,27 @@ def test_repairable_operator_exists(part):
 def test_kinds():
     x = leaf(3, 3)
     nodes = {
-        private.WEIGHT_NORM_NODE: private.weight_norm(x, leaf(3, 1), 0).grad_fn,
-        private.HARDSIGMOID_NODE: functional.hardsigmoid(x).grad_fn,
-        private.EMBEDDING_NODE: torch.embedding(x, torch.tensor([0])).grad_fn,
-        private.EMBEDDING_GRADIENT_NODE: gradient_node(
+        node_types.WEIGHT_NORM: private.weight_norm(x, leaf(3, 1), 0).grad_fn,
+        node_types.HARDSIGMOID: functional.hardsigmoid(x).grad_fn,
+        node_types.EMBEDDING: torch.embedding(x, torch.tensor([0])).grad_fn,
+        node_types.EMBEDDING_GRADIENT: gradient_node(
             lambda w: torch.embedding(w, torch.tensor([0])), x
         ),
-        private.REENTRANT_CHECKPOINT_NODE: checkpoint(torch.sin, x, use_reentrant=True).grad_fn,
-        private.LEAF_NODE: x.sin().grad_fn.next_functions[0][0],
-        private.ONCE_DIFFERENTIABLE_NODE: gradient_node(OnceDouble.apply, x),
-        private.NOT_IMPLEMENTED_NODE: gradient_node(functional.hardsigmoid, x),
+        node_types.REENTRANT_CHECKPOINT: checkpoint(torch.sin, x, use_reentrant=True).grad_fn,
+        node_types.LEAF: x.sin().grad_fn.next_functions[0][0],
+        node_types.ONCE_DIFFERENTIABLE: gradient_node(OnceDouble.apply, x),
+        node_types.NOT_IMPLEMENTED: gradient_node(functional.hardsigmoid, x),
     }
-    assert [private.kind(node) for node in nodes.values()] == list(nodes)
-    assert private.leaf_of(nodes[private.LEAF_NODE]) is x
-    assert "hardsigmoid_backward" in private.complaint_of(nodes[private.NOT_IMPLEMENTED_NODE])
+    assert [private.node_type(node) for node in nodes.values()] == list(nodes)
+    assert private.leaf_of(nodes[node_types.LEAF]) is x
+    assert "hardsigmoid_backward" in private.not_implemented_message(
+        nodes[node_types.NOT_IMPLEMENTED]
+    )
 
 
 def test_kind_of_a_compiled_graph():
     node = torch.compile(lambda x: x.sin(), backend="aot_eager")(leaf(3)).grad_fn
-    assert private.kind(node) in private.COMPILED_NODES
+    assert private.node_type(node) in node_types.COMPILED
 
 
 def test_kind_of_an_operator_without_autograd_kernel():
@@ -91,7 +94,7 @@ def test_kind_of_an_operator_without_autograd_kernel():
         library.define("halve(Tensor x) -> Tensor")
         library.impl("halve", lambda x: x.detach() / 2, "CPU")
         node = torch.ops.sgdhess_test.halve(leaf(3)).grad_fn
-    assert private.kind(node) in private.NODES_WITHOUT_FORMULA
+    assert private.node_type(node) in node_types.WITHOUT_FORMULA
 
 
 def test_a_hook_finds_its_node_and_what_it_saved_even_under_checkpoint():

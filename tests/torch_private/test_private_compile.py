@@ -60,7 +60,7 @@ def test_collectives_are_told_from_other_targets():
 
 def test_tracing_records_autograd_and_touches_no_data():
     def gradient(x, count):
-        assert private.is_stand_in(x)
+        assert private.is_fake(x)
         count.add_(1)
         return torch.autograd.grad(x.sin().sum(), x)
 
@@ -70,7 +70,7 @@ def test_tracing_records_autograd_and_touches_no_data():
         compiled = private.lowered(graph, [x.detach(), count], "aot_eager")
         assert count == 0
         assert compiled(x.detach(), count)[0].tolist() == [1, 1]
-    assert count == 1 and not private.is_stand_in(x)
+    assert count == 1 and not private.is_fake(x)
 
 
 def test_lowering_keeps_sizes_fixed():

@@ -13,9 +13,10 @@ from torch.distributed.tensor.parallel.ddp import _localize_dtensor
 from torch.nn.modules._functions import SyncBatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from sgdhess_fused.hessian.derivatives.graph import nodes_behind
+from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private import distributed as private
-from sgdhess_fused.torch_private.autograd import kind
+from sgdhess_fused.torch_private import node_types
+from sgdhess_fused.torch_private.autograd import node_type, saved, signed
 
 
 @pytest.fixture
@@ -30,10 +31,10 @@ def test_conversions_name_their_nodes_and_keep_their_layouts(mesh):
     terms = DTensor.from_local(torch.ones(2, requires_grad=True), mesh, [Partial()])
     total = terms.redistribute(placements=[Replicate()])
     plain = total.to_local()
-    assert [kind(tensor.grad_fn) for tensor in (terms, total, plain)] == [
-        private.FROM_LOCAL_NODE,
-        private.REDISTRIBUTE_NODE,
-        private.TO_LOCAL_NODE,
+    assert [node_type(tensor.grad_fn) for tensor in (terms, total, plain)] == [
+        node_types.FROM_LOCAL,
+        node_types.REDISTRIBUTE,
+        node_types.TO_LOCAL,
     ]
     assert private.from_local_layout(terms.grad_fn) == (mesh, (Partial(),))
     assert private.to_local_placements(plain.grad_fn) == (Replicate(),)
@@ -54,7 +55,7 @@ def test_fsdp2_lists_its_parameters_and_leaves_a_node(mesh):
     sharded = set(map(id, model.parameters()))
     output = model(torch.ones(2, requires_grad=True))
     assert sharded <= set(map(id, private.fsdp2_parameters()))
-    assert private.FSDP2_NODE in map(kind, nodes_behind([output]))
+    assert Graph([output]).of_type(node_types.FSDP2)
 
 
 def test_shards_made_plain_for_ddp_are_marked(mesh):
@@ -76,13 +77,13 @@ def test_ddp_records_a_delayed_all_reduce(mesh):
 @pytest.mark.parametrize("dim", [1, -2])
 def test_log_softmax_keeps_its_result_and_dimension(dim):
     output = torch.randn(2, 3, 4, requires_grad=True).log_softmax(dim)
-    result, counted = private.log_softmax_result(output.grad_fn)
-    assert (kind(output.grad_fn), counted) == (private.LOG_SOFTMAX_NODE, 1)
+    result, kept = saved(output.grad_fn, "result", "dim")
+    assert (node_type(output.grad_fn), signed(kept)) == (node_types.LOG_SOFTMAX.name, dim)
     assert torch.equal(result, output)
 
 
 def test_names():
-    assert SyncBatchNorm._backward_cls.__name__ == private.SYNC_BATCH_NORM_NODE
+    assert SyncBatchNorm._backward_cls.__name__ == node_types.SYNC_BATCH_NORM
     assert ZeroRedundancyOptimizer.__module__ == private.ZERO_REDUNDANCY_MODULE
 
 

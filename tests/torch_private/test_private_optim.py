@@ -7,7 +7,7 @@ from sgdhess_fused.torch_private import optim
 
 
 def test_uncompiled_code_is_not_traced():
-    @optim.uncompiled
+    @optim.disable_dynamo
     def inner():
         return torch.compiler.is_compiling()
 
@@ -15,16 +15,16 @@ def test_uncompiled_code_is_not_traced():
 
 
 def test_profiled_names_a_range():
-    with torch.profiler.profile() as profiler, optim.profiled("phase"):
+    with torch.profiler.profile() as profiler, optim.profiler_range("phase"):
         torch.ones(1)
     assert "sgdhess::phase" in {event.name for event in profiler.events()}
 
 
 def test_foreach_operations():
     tensors = [torch.full((4,), 1.5), torch.ones(1, dtype=torch.bfloat16)]
-    scaled = optim.scaled_each(tensors, [torch.tensor(2.0, dtype=torch.float64)] * 2)
+    scaled = optim.foreach_mul(tensors, [torch.tensor(2.0, dtype=torch.float64)] * 2)
     torch.testing.assert_close(scaled, [2 * t for t in tensors])
-    norms = optim.norm_of_each(tensors, 2, torch.float64)
+    norms = optim.foreach_norm(tensors, 2, torch.float64)
     assert [(n.item(), n.dtype) for n in norms] == [(3, torch.float64), (1, torch.float64)]
 
 
@@ -45,7 +45,7 @@ def test_foreach_operations():
 )
 @pytest.mark.parametrize("others", [[], [None]])
 def test_likeness_notices(change, others):
-    likeness = optim.Likeness([torch.ones(2, 2), *others])
+    likeness = optim.MetadataGuard([torch.ones(2, 2), *others])
     assert likeness.matches([torch.zeros(2, 2), *others])
     assert not likeness.matches([change(torch.ones(2, 2)), *others])
     assert not likeness.matches([torch.ones(2, 2), *others, None])
@@ -53,9 +53,9 @@ def test_likeness_notices(change, others):
 
 @pytest.mark.parametrize("unscaled", [False, True])
 def test_grad_scaler_hands_over_the_scale_and_the_overflow(unscaled):
-    class Probe(optim.UnscalesItself, torch.optim.SGD):
+    class Probe(optim.GradScalerSupport, torch.optim.SGD):
         def step(self):
-            return self._scaler_signals()
+            return self._scaler_inputs()
 
     x = torch.ones(1, requires_grad=True)
     probe, scaler = Probe([x]), torch.amp.GradScaler("cpu", init_scale=8.0)

@@ -17,9 +17,8 @@ from training import (
     parameters,
 )
 
-from sgdhess_fused import CubeRootSchedule
+from sgdhess_fused import CubeRootSchedule, devices
 from sgdhess_fused.optim import options
-from sgdhess_fused.update import cuda_graphs as capture
 from sgdhess_fused.update.backends import extension
 
 
@@ -36,7 +35,7 @@ def recording(monkeypatch):
         module, calls = extension.load().module, []
         sweep = module.sweep_cpu
         with monkeypatch.context() as patch:
-            patch.setattr(capture, "is_capturing", lambda: True)
+            patch.setattr(devices, "is_capturing", lambda: True)
             patch.setattr(
                 module, "sweep_cpu", lambda *arguments: calls.append(copy.deepcopy(arguments))
             )

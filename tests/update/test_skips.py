@@ -124,7 +124,7 @@ def test_a_refused_step_leaves_no_scale_behind():
 
 @every_case
 @pytest.mark.parametrize("tensor_lr", [False, True])
-def test_a_blank_first_step_makes_the_state_and_nothing_else(case, tensor_lr, backend, device):
+def test_a_first_step_of_zeros_makes_the_state_and_nothing_else(case, tensor_lr, backend, device):
     model = network(device=device)
     optimizer = build(case, model.parameters(), backend=backend)
     group, start = optimizer.param_groups[0], flat(model.parameters())

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from sgdhess_fused.distributed.shard import lockstep
 
@@ -20,10 +19,6 @@ def gather(param: Tensor, name: str) -> Tensor:
     if whole.grad_fn is not None:
         lockstep.check_after_backward(whole.grad_fn.next_functions[0][0])
     return whole
-
-
-def is_scatter(node: Node) -> bool:
-    return node.name() == f"{_ScatterMean.__name__}Backward"
 
 
 class _Gather(torch.autograd.Function):
@@ -56,3 +51,6 @@ class _ScatterMean(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, shards: Tensor | None) -> tuple[Tensor | None, ...]:
         return None if shards is None else _Gather.apply(shards, ctx.parameter), None, None, None
+
+
+SCATTER_NODE = f"{_ScatterMean.__name__}Backward"

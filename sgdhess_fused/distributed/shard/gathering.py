@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from sgdhess_fused.distributed.dtensor import is_sharded
 from sgdhess_fused.distributed.shard import lockstep
 from sgdhess_fused.distributed.shard.collectives import gather
-from sgdhess_fused.torch_private import distributed as private
 from sgdhess_fused.torch_private.autograd import version
+from sgdhess_fused.torch_private.distributed import parameter_table, set_parameter_table
 
 
 class _Call:
@@ -59,16 +59,16 @@ class _GatheringTable(dict[str, Any]):
 
 
 def is_gathering(module: nn.Module) -> bool:
-    return isinstance(private.parameter_table(module), _GatheringTable)
+    return isinstance(parameter_table(module), _GatheringTable)
 
 
 def start_gathering(module: nn.Module, path: str) -> None:
     if not is_gathering(module):
         module.register_forward_pre_hook(_enter, prepend=True)
         module.register_forward_hook(_leave, always_call=True)
-    table = _GatheringTable(private.parameter_table(module).items())
+    table = _GatheringTable(parameter_table(module).items())
     table.prefix = f"{path}." if path else ""
-    private.set_parameter_table(module, table)
+    set_parameter_table(module, table)
 
 
 def _enter(module: nn.Module, args: Any) -> None:

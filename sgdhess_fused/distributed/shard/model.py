@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sgdhess_fused.distributed.dtensor import is_sharded
 from sgdhess_fused.distributed.shard import gathering
-from sgdhess_fused.torch_private import distributed as private
+from sgdhess_fused.torch_private.distributed import is_fsdp1_parameter
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -29,15 +29,25 @@ def shard(model: Model, mesh: "DeviceMesh | None" = None) -> Model:
     Unlike FSDP it leaves autograd in sight of every collective, so `correct()` is exact. Each rank
     feeds its own batch, and gradients are the mean over the ranks. Build the optimizer afterwards.
 
-        shard(model)
-        optimizer = AdamHess(model.parameters())
-        optimizer.correct(loss_fn(model(x), y)).backward()
-        optimizer.step()
-
     Args:
-        model: all ranks start from the first rank's weights and buffers.
+        model: all ranks start from the first rank's weights and buffers. Scalars are replicated.
         mesh: parameters are cut along its last dimension and replicated along any others. The
             default is every rank, on the kind of device that the model is on.
+
+    Raises:
+        RuntimeError: there is no process group.
+        ValueError: the model is lazy, is under DDP, FSDP, tensor parallelism or another mesh, or
+            this rank is not in the mesh.
+        TypeError: `model` is not a module.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> model = shard(torch.nn.Linear(4, 2))
+        >>> optimizer = AdamHess(model.parameters())
+        >>> optimizer.correct(model(torch.randn(8, 4)).square().mean()).backward()
+        >>> optimizer.step()
+        >>> dist.destroy_process_group()
     """
     _check(model)
     mesh = _whole_world(model) if mesh is None else mesh
@@ -68,7 +78,7 @@ def _check(model: nn.Module) -> None:
         params = list(module.parameters(recurse=False))
         if (
             isinstance(module, DistributedDataParallel)
-            or any(map(private.is_fsdp1_parameter, params))
+            or any(map(is_fsdp1_parameter, params))
             or (any(map(is_sharded, params)) and not gathering.is_gathering(module))
         ):
             raise ValueError(

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sgdhess_fused.hessian.checkpoint.replay import Replay, Skeleton
-from sgdhess_fused.hessian.derivatives.attention import Gradients
+from sgdhess_fused.hessian.checkpoint.replay import Replay, TensorTree
+from sgdhess_fused.hessian.derivatives.entries import Gradients, refuse_third_derivative
 from sgdhess_fused.hessian.gradients import autocast_disabled, differentiable_gradients
 
 Result = TypeVar("Result")
@@ -22,16 +22,28 @@ Result = TypeVar("Result")
 def checkpoint(module: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
     """Return `module(*args, **kwargs)`, recomputing its activations instead of keeping them.
 
-    Each recomputation sees the same random numbers, autocast state and buffers as the first run,
-    and leaves buffers such as BatchNorm's statistics alone. Tensors may be nested in tuples, lists
-    and dicts, in the arguments and in the result.
+    Unlike torch's checkpoint, it saves memory in an exact step, where the module runs four times.
+    Each run sees the same random numbers, autocast state and buffers as the first, and leaves
+    buffers such as BatchNorm's statistics alone.
 
-        for block in self.blocks:
-            x = checkpoint(block, x, mask=mask)
+    Args:
+        module: a module or any other callable.
+        args, kwargs: its arguments. Tensors may be nested in tuples, lists and dicts, here and in
+            the result.
+
+    Raises:
+        RuntimeError: the module changes an argument in place, is under FSDP, or uses a tensor that
+            needs a gradient and came in another way. The backward pass raises if such a tensor left
+            another way, or if a later run differs from the first.
+
+    Example:
+        >>> block, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
+        >>> torch.equal(checkpoint(block, x), block(x))
+        True
     """
     if not torch.is_grad_enabled():
         return module(*args, **kwargs)
-    arguments, inputs = Skeleton.split((args, kwargs))
+    arguments, inputs = TensorTree.split((args, kwargs))
     replay = Replay(module, arguments)
     result, outputs = replay.record(inputs)
     if any(output.requires_grad for output in outputs):
@@ -48,7 +60,7 @@ class _Block(torch.autograd.Function):
         ctx.replay = replay
         ctx.save_for_backward(*sources)
         ctx.set_materialize_grads(False)
-        return *(output.detach() for output in outputs), _float16_sign(replay)
+        return *(output.detach() for output in outputs), _float16_marker(replay)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Gradients:
@@ -59,7 +71,7 @@ class _Block(torch.autograd.Function):
             inputs = _detached_inputs(ctx.replay, sources)
             with ctx.replay.again(inputs) as outputs:
                 leaves = [*inputs, *ctx.replay.params]
-                grads = _pull_back(_differentiable(outputs), leaves, output_grads, _plain_gradients)
+                grads = _vjp(_differentiable(outputs), leaves, output_grads, _plain_gradients)
         return None, None, *grads
 
 
@@ -77,35 +89,29 @@ class _BlockGradient(torch.autograd.Function):
         # refused now, and not halfway through accumulating gradients.
         with replay.again(inputs) as outputs:
             leaves = [*inputs, *replay.params]
-            grads = _pull_back(
-                _differentiable(outputs), leaves, output_grads, differentiable_gradients
-            )
-        return *(None if g is None else g.detach() for g in grads), _float16_sign(replay)
+            grads = _vjp(_differentiable(outputs), leaves, output_grads, differentiable_gradients)
+        return *(None if g is None else g.detach() for g in grads), _float16_marker(replay)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> Gradients:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "A checkpointed module has a second derivative but no third: backpropagate a "
-                "corrected loss without `create_graph=True`."
-            )
+        refuse_third_derivative("A checkpointed module")
         tensors = ctx.saved_tensors
         inputs = _detached_inputs(ctx.replay, tensors[: ctx.source_count])
         output_grads = _detached(tensors[ctx.source_count :])
         with ctx.replay.again(inputs) as outputs:
             leaves = [*inputs, *ctx.replay.params]
             graph_only = functools.partial(differentiable_gradients, values=False)
-            grads = _pull_back(_differentiable(outputs), leaves, output_grads, graph_only)
-            products = _pull_back(grads, [*leaves, *output_grads], tangents[:-1], _plain_gradients)
+            grads = _vjp(_differentiable(outputs), leaves, output_grads, graph_only)
+            products = _vjp(grads, [*leaves, *output_grads], tangents[:-1], _plain_gradients)
         return None, None, *products
 
 
-def _float16_sign(replay: Replay) -> Tensor | None:
+def _float16_marker(replay: Replay) -> Tensor | None:
     """An extra output that shows the block's fp16, for which d must be scaled, to a graph walk."""
     return torch.empty(0, dtype=torch.float16) if replay.uses_float16 else None
 
 
-def _pull_back(
+def _vjp(
     outputs: Sequence[Tensor | None],
     leaves: Sequence[Tensor | None],
     seeds: Sequence[Tensor | None],

@@ -11,50 +11,59 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.nn.attention import sdpa_kernel
 
-from sgdhess_fused.hessian import context
-from sgdhess_fused.hessian import forward_state as ambient
-from sgdhess_fused.hessian.derivatives.graph import nodes_behind
-from sgdhess_fused.torch_private import autograd as private
+from sgdhess_fused.hessian import context, forward_state
+from sgdhess_fused.hessian.derivatives.graph import Graph
+from sgdhess_fused.torch_private import node_types
+from sgdhess_fused.torch_private.autograd import (
+    gradient_hooks_muted,
+    leaf_of,
+    next_sequence_number,
+    node_type,
+    sequence_number,
+    tree_flatten,
+    tree_unflatten,
+    version,
+)
 
 # A buffer's value is kept for the replay without asking whether the call changed it, since asking
 # waits for the device. Larger ones, such as masks and quantized weights, are worth the wait.
 _LARGEST_BUFFER_KEPT_UNASKED = 2**16
 
 
-class Skeleton:
+class TensorTree:
     """Nested tuples, lists and dicts with their tensors taken out."""
 
     def __init__(self, items: list[Any], structure: Any) -> None:
-        self._holes = [i for i, item in enumerate(items) if isinstance(item, Tensor)]
+        self._positions = [i for i, item in enumerate(items) if isinstance(item, Tensor)]
         self.others = [None if isinstance(item, Tensor) else item for item in items]
         self._structure = structure
 
     @classmethod
-    def split(cls, tree: Any) -> tuple["Skeleton", list[Tensor]]:
-        items, structure = private.tree_flatten(tree)
+    def split(cls, tree: Any) -> tuple["TensorTree", list[Tensor]]:
+        items, structure = tree_flatten(tree)
         return cls(items, structure), [item for item in items if isinstance(item, Tensor)]
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         items = list(self.others)
-        for hole, tensor in zip(self._holes, tensors, strict=True):
-            items[hole] = tensor
-        return private.tree_unflatten(items, self._structure)
+        for position, tensor in zip(self._positions, tensors, strict=True):
+            items[position] = tensor
+        return tree_unflatten(items, self._structure)
 
 
 class Replay:
     """`function` on `arguments`, whose tensors the caller keeps and passes to each run."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Skeleton) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: TensorTree) -> None:
         self._function = function
         self._arguments = arguments
         self._twice_differentiable = context.is_active()
-        self._attention_backends = ambient.attention_backends()
+        self._attention_backends = forward_state.attention_backends()
         self._training: dict[nn.Module, bool] = {}
         self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
         # Every leaf that the outputs depend on other than through the arguments.
         self.params: list[Tensor] = []
 
-    def record(self, inputs: Sequence[Tensor]) -> tuple[Skeleton, list[Tensor]]:
+    def record(self, inputs: Sequence[Tensor]) -> tuple[TensorTree, list[Tensor]]:
         """Run for the first time, keeping no activations. The outputs' graph cannot be run.
 
         Gradients stay on: under no_grad torch picks other kernels than the replay would, and the
@@ -62,31 +71,33 @@ class Replay:
         """
         owners = [getattr(self._function, "__self__", self._function), *self._arguments.others]
         modules = [owner for owner in owners if isinstance(owner, nn.Module)]
-        devices = ambient.devices_in_use([*inputs, *(p for m in modules for p in m.parameters())])
-        self._random = ambient.RandomState(devices)
+        devices = forward_state.devices_in_use(
+            [*inputs, *(p for m in modules for p in m.parameters())]
+        )
+        self._random = forward_state.RandomState(devices)
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {device.type for device in devices}
             if torch.amp.is_autocast_available(kind)
         ]
-        versions = [private.version(tensor) for tensor in inputs]
-        first = private.next_sequence_number()
+        versions = [version(tensor) for tensor in inputs]
+        first = next_sequence_number()
         aliases = [t.view_as(t) if t.requires_grad else t for t in inputs]
         with (
-            ambient.before_each_module(self._remember, modules),
+            forward_state.before_each_module(self._remember, modules),
             saved_tensors_hooks(lambda _: None, _refuse_escaped_tensor),
         ):
-            skeleton, outputs, self.params = self._run(aliases)
-        if versions != [private.version(tensor) for tensor in inputs]:
+            tree, outputs, self.params = self._run(aliases)
+        if versions != [version(tensor) for tensor in inputs]:
             raise RuntimeError(
                 "A checkpointed module changed an argument in place, so it cannot be run again. "
                 "Clone the argument inside the module, or turn off `inplace=True`."
             )
         self._forget_large_constant_buffers()
-        nodes = nodes_behind(outputs, lambda node: private.sequence_number(node) < first)
-        self.uses_float16 = any(map(private.receives_float16, nodes))
+        graph = Graph(outputs, stop_at=lambda node: sequence_number(node) < first)
+        self.uses_float16 = graph.has_float16
         self._signature = _signature(outputs)
-        return skeleton, outputs
+        return tree, outputs
 
     @contextlib.contextmanager
     def again(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -94,12 +105,12 @@ class Replay:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             # The hooks run once the parameters' whole gradients reach them in the outer pass.
-            stack.enter_context(private.gradient_hooks_muted(self.params))
+            stack.enter_context(gradient_hooks_muted(self.params))
             for module, training in self._training.items():
                 if module.training != training:
-                    ambient.set_until_exit(stack, module, "training", training)
+                    forward_state.set_until_exit(stack, module, "training", training)
             for (module, name), value in self._buffers.items():
-                ambient.set_until_exit(stack, module, name, value.clone())
+                forward_state.set_until_exit(stack, module, name, value.clone())
             with self._random.replayed():
                 _, outputs, params = self._run(inputs)
             same_params = _identities(params) == _identities(self.params)
@@ -110,21 +121,21 @@ class Replay:
                 )
             yield outputs
 
-    def _run(self, inputs: Sequence[Tensor]) -> tuple[Skeleton, list[Tensor], list[Tensor]]:
+    def _run(self, inputs: Sequence[Tensor]) -> tuple[TensorTree, list[Tensor], list[Tensor]]:
         args, kwargs = self._arguments.fill(inputs)
-        first = private.next_sequence_number()
+        first = next_sequence_number()
         with contextlib.ExitStack() as stack:
             for kind, dtype, enabled in self._autocast:
                 # A cached cast would tie this graph to one made outside the call.
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            if ambient.attention_backends() != self._attention_backends:
+            if forward_state.attention_backends() != self._attention_backends:
                 stack.enter_context(sdpa_kernel(self._attention_backends))
             if self._twice_differentiable:
                 stack.enter_context(context.twice_differentiable())
-            skeleton, outputs = Skeleton.split(self._function(*args, **kwargs))
+            tree, outputs = TensorTree.split(self._function(*args, **kwargs))
         # A view gives a node even to an argument or parameter that is returned as it came.
         outputs = [t.view_as(t) if t.requires_grad and t.is_leaf else t for t in outputs]
-        return skeleton, outputs, _other_leaves(outputs, inputs, first)
+        return tree, outputs, _other_leaves(outputs, inputs, first)
 
     def _remember(self, module: nn.Module) -> None:
         fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -134,7 +145,7 @@ class Replay:
                 "use torch.utils.checkpoint with `lookahead=True`."
             )
         self._training[module] = module.training
-        for name, buffer in ambient.own_buffers(module).items():
+        for name, buffer in forward_state.own_buffers(module).items():
             if not buffer.requires_grad:
                 self._buffers[module, name] = buffer.clone()
 
@@ -162,12 +173,12 @@ def _other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor], first: in
     input_ids = {id(tensor) for tensor in inputs}
 
     def is_older(node: Node) -> bool:
-        return node in input_nodes or private.sequence_number(node) < first
+        return node in input_nodes or sequence_number(node) < first
 
     leaves = []
-    for node in nodes_behind(outputs, is_older):
-        if private.kind(node) == private.LEAF_NODE:
-            if id(leaf := private.leaf_of(node)) not in input_ids:
+    for node in Graph(outputs, is_older).nodes:
+        if node_type(node) == node_types.LEAF:
+            if id(leaf := leaf_of(node)) not in input_ids:
                 leaves.append(leaf)
         elif is_older(node) and node not in input_nodes:
             raise RuntimeError(

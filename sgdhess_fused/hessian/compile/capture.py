@@ -14,60 +14,63 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from sgdhess_fused.devices import scalar_dtype
 from sgdhess_fused.hessian.compile.loss_graph import (
     UNCOMPILED,
-    Form,
     LossGraph,
+    Wanted,
     mark_as_loss,
     plain_function,
     refuse,
 )
 from sgdhess_fused.hessian.corrected_loss import (
     NO_PARAMETER_USED,
-    Term,
+    HessianTerm,
     gradient_squared_norm,
     weighted_product,
 )
 from sgdhess_fused.hessian.product import Tensors, scaled
-from sgdhess_fused.torch_private import compile as private
-from sgdhess_fused.update.scalars import scalar_dtype
+from sgdhess_fused.torch_private.compile import (
+    Compiler,
+    capture_error,
+    captured,
+    too_many_graphs_error,
+)
 
 
 @dataclass
 class _Call:
-    params: Sequence[Tensor]
-    term: Term
+    term: HessianTerm
     served: bool = False
 
 
 class CompiledCorrection:
-    def __init__(self, compiler: private.Compiler) -> None:
+    def __init__(self, compiler: Compiler) -> None:
         torch.compiler.allow_in_graph(mark_as_loss)
         # torch keeps captured graphs for good, so they must not hold the model or the optimizer.
         self._call: _Call | None = None
         self._compiler = compiler
-        self._captured = private.captured(_marked_loss, self._adopt)
+        self._captured = captured(_marked_loss, self._adopt)
 
     def __call__(
         self,
         loss_fn: Callable[..., Tensor],
         model: nn.Module,
         batch: Sequence[Any],
-        params: Sequence[Tensor],
-        term: Term,
+        term: HessianTerm,
     ) -> Any:
-        """`corrected_loss(loss_fn(model, *batch), params, term)`, if that loss is a scalar."""
-        self._call = call = _Call(params, term)
+        """`corrected_loss(loss_fn(model, *batch), term)`, if that loss is a scalar."""
+        self._call = call = _Call(term)
         try:
             loss = self._captured(loss_fn, model, batch)
-        except private.too_many_graphs_error() as error:
+        except too_many_graphs_error() as error:
             raise RuntimeError(
                 "compile_loss reached torch._dynamo.config.recompile_limit. Each new shape, and "
                 "each new value of a Python number that the loss reads, needs a graph of its own; "
                 "TORCH_LOGS=recompiles names the cause. Pad batches to a few shapes, keep changing "
                 f"numbers in tensors, raise the limit, or use {UNCOMPILED}."
             ) from error
-        except private.capture_error() as error:
+        except capture_error() as error:
             raise RuntimeError(
                 "compile_loss could not capture the loss as one graph. Rewrite the part named "
                 f"below, move it out of loss_fn, or use {UNCOMPILED}.\n\n{error}"
@@ -89,7 +92,7 @@ class CompiledCorrection:
             if not graphs:
                 graphs.append(LossGraph(forward, inputs, self._compiler))
             self._call.served = True
-            return _corrected_outputs(graphs[0], inputs, self._call.params, self._call.term)
+            return _corrected_outputs(graphs[0], inputs, self._call.term)
 
         return run
 
@@ -104,42 +107,44 @@ def _marked_loss(loss_fn: Callable[..., Any], model: nn.Module, batch: Sequence[
 
 
 def _corrected_outputs(
-    graph: LossGraph, inputs: Sequence[Tensor], params: Sequence[Tensor], term: Term
+    graph: LossGraph, inputs: Sequence[Tensor], term: HessianTerm
 ) -> list[Tensor]:
-    leaves = [inputs[i] for i in graph.survey.leaves]
+    leaves = [inputs[i] for i in graph.facts.leaves]
     if not all(leaf.is_leaf for leaf in leaves):
         refuse(
             "a tensor that was computed outside loss_fn and needs a gradient: the Hessian term "
             "would stop at it",
             "Compute it inside loss_fn, detach it",
         )
-    ours = set(map(id, params))
-    moved = [i for i in graph.survey.leaves if id(inputs[i]) in ours]
+    ours = set(map(id, term.params))
+    moved = [i for i in graph.facts.leaves if id(inputs[i]) in ours]
     used = [inputs[i] for i in moved]
     if not used:
         raise RuntimeError(NO_PARAMETER_USED)
 
     one = torch.ones((), dtype=scalar_dtype(used[0].device), device=used[0].device)
-    foldable = len(used) == len(leaves) and not term.wants_squared_norm
-    if not term.wants_product:
-        results = graph.run(Form.GRADIENT, inputs, (), ())
-    elif foldable and (ratio := term.common_ratio(used)) is not None:
-        results = graph.run(Form.FOLDED, inputs, moved, _steps(term, used, one * ratio))
+    has_one_sum = len(used) == len(leaves) and not term.needs_squared_norm
+    if not term.needs_hvp:
+        results = graph.run(Wanted.GRADIENT, inputs, (), ())
+    elif has_one_sum and (coef := term.common_coef(used)) is not None:
+        results = graph.run(
+            Wanted.CORRECTED_GRADIENT, inputs, moved, _steps(term, used, one * coef)
+        )
     else:
-        results = graph.run(Form.APART, inputs, moved, _steps(term, used, one))
+        results = graph.run(Wanted.GRADIENT_AND_HVP, inputs, moved, _steps(term, used, one))
 
     outputs, loss = results.outputs, results.outputs[graph.loss_index]
-    grads = dict(zip(graph.survey.leaves, results.grads, strict=True))
+    grads = dict(zip(graph.facts.leaves, results.grads, strict=True))
     squared_norm = None
-    if term.wants_squared_norm:
+    if term.needs_squared_norm:
         squared_norm = gradient_squared_norm([grads[i] for i in moved], used, loss)
     if results.hvps:
-        for i, hvp, c in zip(moved, results.hvps, term.ratios(used), strict=True):
+        for i, hvp, c in zip(moved, results.hvps, term.coefs(used), strict=True):
             if (extra := weighted_product(hvp, c, one)) is not None:
                 grads[i] = extra.add_(grads[i])  # type: ignore[arg-type]
 
     record = functools.partial(term.record, squared_norm)
-    for i in graph.survey.attached:
+    for i in graph.facts.attached:
         if i == graph.loss_index:
             outputs[i] = _Precomputed.apply(term, record, loss, list(grads.values()), *leaves)
         else:
@@ -148,10 +153,10 @@ def _corrected_outputs(
 
 
 @torch.no_grad()
-def _steps(term: Term, params: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
+def _steps(term: HessianTerm, params: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
     """factor × d. Zeros stand for none, so that the first step needs no graph of its own."""
     steps = []
-    for param, d in zip(params, term.directions(params, factor), strict=True):
+    for param, d in zip(params, term.displacements(params, factor), strict=True):
         if d is None:
             steps.append(torch.zeros_like(param))
         elif d.dtype == param.dtype and d.stride() == param.stride():
@@ -166,7 +171,12 @@ class _Precomputed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, term: Term, record: Callable[[], None], loss: Tensor, grads: Tensors, *_: Tensor
+        ctx: Any,
+        term: HessianTerm,
+        record: Callable[[], None],
+        loss: Tensor,
+        grads: Tensors,
+        *_: Tensor,
     ) -> Tensor:
         ctx.term, ctx.record = term, record
         ctx.save_for_backward(*grads)

@@ -1,1 +1,1 @@
-"""Second derivatives of common layers, in fewer passes over memory than autograd's own."""
+"""Second derivatives. `registry` says which operator has which; the others hold the formulas."""

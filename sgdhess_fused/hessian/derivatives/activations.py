@@ -4,9 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from sgdhess_fused.hessian.derivatives.entries import Gradients
 from sgdhess_fused.hessian.derivatives.formula import Derivatives, Tangents, Wanted, widened
-from sgdhess_fused.torch_private.layers import aten, signed
+from sgdhess_fused.torch_private.autograd import aten, saved, signed
 
 # The tanh form of GELU is x·σ(u), with u = _LINEAR·x + _CUBIC·x³.
 _LINEAR = math.sqrt(8 / math.pi)
@@ -42,6 +44,12 @@ def log_softmax(y_grad: Tensor, dot: Tangents, wanted: Wanted, y: Tensor, dim: i
     weighted = widened(y).exp().mul_(dot.x)
     y_dot = dot.x - weighted.sum(dim, keepdim=True)
     return Derivatives(y_dot, weighted.mul_(-y_grad.sum(dim, keepdim=True, dtype=weighted.dtype)))
+
+
+def hardsigmoid_gradients(node: Node, grads: Gradients, output_grad: Tensor) -> Gradients:
+    """Recompute them: torch's have no derivative."""
+    (x,) = saved(node, "self")
+    return (None if grads[0] is None else torch.where(x.abs() < 3, output_grad / 6, 0),)
 
 
 def _gelu_curvature(x: Tensor) -> Tensor:

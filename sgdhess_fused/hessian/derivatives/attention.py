@@ -6,23 +6,25 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from sgdhess_fused.hessian.derivatives import compile_attention
-from sgdhess_fused.hessian.derivatives.attention_maths import Operands, Settings, second_derivative
-from sgdhess_fused.torch_private import autograd as private
-from sgdhess_fused.torch_private.compile import is_stand_in
+from sgdhess_fused.hessian.derivatives import attention_maths
+from sgdhess_fused.hessian.derivatives.attention_maths import Settings
+from sgdhess_fused.hessian.derivatives.entries import Gradients, refuse_third_derivative
+from sgdhess_fused.torch_private import node_types
+from sgdhess_fused.torch_private.autograd import node_type, saved
+from sgdhess_fused.torch_private.compile import is_fake
 
-Gradients = tuple[Tensor | None, ...]
+
+def key_count(node: Node) -> int:
+    return saved(node, "key")[0].shape[2]
 
 
-def differentiable_attention_gradients(
-    node: Node, grads: Gradients, output_grad: Tensor
-) -> Gradients:
+def gradients(node: Node, grads: Gradients, output_grad: Tensor) -> Gradients:
     """Return `grads`, as `node`'s kernel computed them, attached to what they depend on."""
-    layout = private.ATTENTION_NODES[private.kind(node)]
+    layout = node_types.ATTENTION[node_type(node)]
     names = ["query", "key", "value", "output", "scale", "is_causal", "dropout_p"]
     if layout.bias_name:
         names.append(layout.bias_name)
-    query, key, value, output, scale, is_causal, dropout_p, *bias = private.saved(node, *names)
+    query, key, value, output, scale, is_causal, dropout_p, *bias = saved(node, *names)
     if dropout_p:
         raise RuntimeError(
             "scaled_dot_product_attention ran a fused kernel with dropout, whose mask cannot be "
@@ -58,26 +60,23 @@ class _AttentionGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Gradients:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "Fused attention has a second derivative but no third: backpropagate a corrected "
-                "loss without `create_graph=True`."
-            )
-        output_grad, output, *arguments = ctx.saved_tensors
-        query_dot, key_dot, value_dot = (
+        refuse_third_derivative("Fused attention")
+        output_grad, output, *inputs = ctx.saved_tensors
+        tangents: list[Tensor | None] = [
             torch.zeros_like(argument) if tangent is None else tangent
-            for argument, tangent in zip(arguments[:3], incoming[:3], strict=True)
-        )
+            for argument, tangent in zip(inputs[:3], incoming[:3], strict=True)
+        ]
         # Only the memory-efficient kernel gives the bias a gradient.
-        bias_dot = incoming[3] if len(incoming) == 4 else None
-        maths = compile_attention.second_derivative if is_stand_in(output) else second_derivative
+        tangents.append(incoming[3] if len(incoming) == 4 else None)
+        scale, causal_offset = ctx.settings
+        maths = attention_maths.operator if is_fake(output) else attention_maths.second_derivative
         with torch.autocast(output.device.type, enabled=False):
-            grads_dot, output_dot = maths(
-                Operands(*arguments),
-                Operands(query_dot, key_dot, value_dot, bias_dot),
+            found = maths(
+                [*inputs, *tangents],
                 output,
                 output_grad,
-                ctx.settings,
-                for_bias=ctx.needs_input_grad[4],
+                scale,
+                causal_offset,
+                ctx.needs_input_grad[4],
             )
-        return output_dot, *grads_dot, None, None, None
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))

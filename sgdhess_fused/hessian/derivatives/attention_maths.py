@@ -9,7 +9,8 @@ derivative of (dQ, dK, dV, dS) along them, and Ȯ for dO. Names ending in `_dot`
 derivatives. No tile outlives its turn, so memory is linear in the sequence length.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 from sgdhess_fused.torch_private.autograd import softmax_tangent
 
 # Scores in a tile. A CPU wants them in its cache; an accelerator wants few, large launches.
+# On a CPU, sizes from 2¹⁸ to 2²¹ were equally fast.
 CPU_TILE_SCORES = 2**20
 ACCELERATOR_TILE_SCORES = 2**25
 MIN_TILE_ROWS = 32
@@ -40,15 +42,19 @@ class Settings(NamedTuple):
 
 
 def second_derivative(
-    inputs: Operands,
-    tangents: Operands,
+    operands: Sequence[Tensor | None],
     output: Tensor,
     output_grad: Tensor,
-    settings: Settings,
-    *,
+    scale: float,
+    causal_offset: int | None,
     for_bias: bool,
-) -> tuple[Operands, Tensor]:
-    """Return the derivatives along `tangents` of the inputs' gradients, and of the output."""
+) -> list[Tensor]:
+    """Return the derivatives of the output, then of the inputs' gradients, along the tangents.
+
+    `operands` are the four inputs and their four tangents. The bias's comes only if `for_bias`.
+    """
+    inputs, tangents = Operands._make(operands[:4]), Operands._make(operands[4:])
+    settings = Settings(scale, causal_offset)
     batch, heads, queries, _ = inputs.query.shape
     keys = inputs.key.shape[2]
     score_shape = (batch, heads, queries, keys)
@@ -70,7 +76,20 @@ def second_derivative(
         )
         outputs = (output[part], output_grad[part], output_dot[part])
         _differentiate_samples(some_inputs, some_tangents, some_grads_dot, outputs, settings, rows)
-    return grads_dot, output_dot
+    return [output_dot, *(grad for grad in grads_dot if grad is not None)]
+
+
+# The same as one operator, so that a trace does not unroll its tiles.
+operator = torch.library.custom_op(
+    "sgdhess_fused::attention_second_derivative", second_derivative, mutates_args=()
+)
+
+
+@operator.register_fake
+def _(operands: Sequence[Tensor], output: Tensor, output_grad: Tensor, *rest: Any) -> list[Tensor]:
+    (query, key, value), for_bias = operands[:3], rest[-1]
+    results = [torch.empty_like(tensor) for tensor in (output_grad, query, key, value)]
+    return [*results, query.new_empty(*query.shape[:3], key.shape[2])] if for_bias else results
 
 
 def _tile_shape(

@@ -5,8 +5,7 @@ takes a partial sum for a whole one on the way back. All three are linear, so th
 their gradient is the operation itself, applied to the tangent.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +13,17 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from sgdhess_fused.distributed.dtensor import is_sharded
-from sgdhess_fused.distributed.shard.collectives import is_scatter
-from sgdhess_fused.torch_private import autograd
-from sgdhess_fused.torch_private import distributed as private
+from sgdhess_fused.distributed.shard.collectives import SCATTER_NODE
+from sgdhess_fused.hessian.derivatives.entries import Gradients, refuse_third_derivative
+from sgdhess_fused.hessian.derivatives.graph import Graph
+from sgdhess_fused.torch_private.autograd import leaf_of, saved, signed
+from sgdhess_fused.torch_private.distributed import from_local_layout, to_local_placements
 
-Gradients = tuple[Tensor | None, ...]
+NOT_IN_DROP_IN = (
+    "Under tensor parallelism, and through DTensor's from_local, to_local, full_tensor and "
+    "redistribute, the graph of backward(create_graph=True) misses part of the Hessian "
+    "term. Use optimizer.correct(loss).backward()."
+)
 Operation = Callable[[Any], Tensor]
 
 
@@ -32,87 +37,63 @@ class _LinearGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor | None) -> Gradients:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "Tensor parallelism has a second derivative but no third: backpropagate a "
-                "corrected loss without `create_graph=True`."
-            )
+        refuse_third_derivative("Tensor parallelism")
         return None if tangent is None else ctx.operation(tangent), None, None
 
 
-def _from_local(node: Node, output_grad: Any) -> Operation:
+def _attached(grads: Gradients, output_grad: Tensor, operation: Operation) -> Gradients:
+    if grads[0] is None:
+        return grads
+    return _LinearGradient.apply(output_grad, grads, operation), *grads[1:]
+
+
+def from_local(node: Node, grads: Gradients, output_grad: Any) -> Gradients:
     from torch.distributed.tensor import DTensor
 
-    mesh, placements = private.from_local_layout(node)
+    mesh, placements = from_local_layout(node)
     shape, stride = output_grad.shape, torch.empty(output_grad.shape, device="meta").stride()
-    return lambda t: DTensor.from_local(
-        t.contiguous(), mesh, placements, shape=shape, stride=stride
-    )
+
+    def operation(tangent: Tensor) -> Tensor:
+        return DTensor.from_local(
+            tangent.contiguous(), mesh, placements, shape=shape, stride=stride
+        )
+
+    return _attached(grads, output_grad, operation)
 
 
-def _to_local(node: Node, output_grad: Any) -> Operation:
-    placements = private.to_local_placements(node)
-    return lambda t: t.redistribute(placements=placements).to_local()
+def to_local(node: Node, grads: Gradients, output_grad: Any) -> Gradients:
+    placements = to_local_placements(node)
+    return _attached(grads, output_grad, lambda t: t.redistribute(placements=placements).to_local())
 
 
-def _redistribute(node: Node, output_grad: Any) -> Operation:
+def redistribute(node: Node, grads: Gradients, output_grad: Any) -> Gradients:
     from torch.distributed.tensor import Replicate
 
     # Any placements hold the same value. These spare the next operation a collective.
     placements = [Replicate() if p.is_partial() else p for p in output_grad.placements]
-    return lambda t: t.redistribute(placements=placements)
+    return _attached(grads, output_grad, lambda t: t.redistribute(placements=placements))
 
 
-def _attached(
-    operation_of: Callable[[Node, Any], Operation],
-    node: Node,
-    grads: Gradients,
-    output_grad: Tensor,
-) -> Gradients:
-    if grads[0] is None:
-        return grads
-    return _LinearGradient.apply(output_grad, grads, operation_of(node, output_grad)), *grads[1:]
-
-
-def _refuse_loss_parallel(node: Node, grads: Gradients, output_grad: Tensor) -> Gradients:
-    """Only loss_parallel() leaves a softmax cut along its own dimension."""
-    if is_sharded(output_grad):
-        result, dim = private.log_softmax_result(node)
-        if any(placement.is_shard(dim) for placement in result.placements):
-            raise RuntimeError(
+def loss_parallel(node: Node, grads: Gradients, incoming: Gradients) -> str | None:
+    """Only loss_parallel() leaves a log_softmax cut along its own dimension."""
+    if is_sharded(incoming[0]):
+        result, dim = saved(node, "result", "dim")
+        if any(p.is_shard(signed(dim) % max(result.ndim, 1)) for p in result.placements):
+            return (
                 "loss_parallel() replaces the backward of cross_entropy by one whose derivative is "
                 "wrong. Gather the logits with ColwiseParallel(output_layouts=Replicate()), or use "
                 "lookahead=True with a plain backward()."
             )
-    return grads
+    return None
 
 
-_CONVERSIONS = {
-    private.FROM_LOCAL_NODE: _from_local,
-    private.TO_LOCAL_NODE: _to_local,
-    private.REDISTRIBUTE_NODE: _redistribute,
-}
-# In the form that hessian.repairs takes: (node, its gradients, its output's gradient) -> gradients.
-REPLACEMENTS: dict[str, Callable[[Node, Gradients, Tensor], Gradients]] = {
-    **{kind: functools.partial(_attached, operation) for kind, operation in _CONVERSIONS.items()},
-    private.LOG_SOFTMAX_NODE: _refuse_loss_parallel,
-}
+def restarted_graph(node: Node) -> str | None:
+    """At a conversion, torch 2.11 restarts the gradient's graph from a new DTensor."""
+    leaf = leaf_of(node)
+    return NOT_IN_DROP_IN if is_sharded(leaf) and not isinstance(leaf, nn.Parameter) else None
 
 
-def refuse_unrepaired(grads: Sequence[Tensor | None], nodes: Sequence[Node]) -> None:
-    """Raise if `backward(create_graph=True)` went through DTensors other than by `shard`."""
-    outside_shard = any(map(is_sharded, grads)) and not any(map(is_scatter, nodes))
-    if outside_shard or any(map(_is_trace_of_conversion, nodes)):
-        raise RuntimeError(
-            "Under tensor parallelism, and through DTensor's from_local, to_local, full_tensor and "
-            "redistribute, the graph of backward(create_graph=True) misses part of the Hessian "
-            "term. Use optimizer.correct(loss).backward()."
-        )
-
-
-def _is_trace_of_conversion(node: Node) -> bool:
-    kind = autograd.kind(node)
-    if kind != autograd.LEAF_NODE:
-        return kind in _CONVERSIONS
-    leaf = autograd.leaf_of(node)  # torch 2.11 restarts the gradient's graph from a new DTensor
-    return is_sharded(leaf) and not isinstance(leaf, nn.Parameter)
+def refuse_outside_shard(gradients: Graph) -> None:
+    """Raise if `backward(create_graph=True)` gave DTensor gradients other than through `shard`."""
+    if any(map(is_sharded, gradients.outputs)) and not gradients.of_type(SCATTER_NODE):
+        raise RuntimeError(NOT_IN_DROP_IN)

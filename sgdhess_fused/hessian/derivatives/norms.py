@@ -1,4 +1,6 @@
-"""BatchNorm and LayerNorm: y = γ·n + β, where n = (x − mean x)·r and r = 1/√(variance + ε).
+"""BatchNorm, LayerNorm and weight_norm.
+
+The first two are y = γ·n + β, where n = (x − mean x)·r and r = 1/√(variance + ε).
 
 With P(v) = r·(v − mean v − n·mean(n·v)), which is what their backward kernels compute,
 
@@ -11,12 +13,15 @@ and, as ṙ = −r²·a with a = mean(n·ẋ), the derivatives of those two grad
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from sgdhess_fused.hessian.derivatives.entries import Gradients
 from sgdhess_fused.hessian.derivatives.formula import Derivatives, Tangents, Wanted, widened
-from sgdhess_fused.torch_private.layers import aten
+from sgdhess_fused.torch_private.autograd import aten, saved
 
 
 def batch_norm(
@@ -66,6 +71,11 @@ def batch_norm(
     return Derivatives(y_dot, x_grad_dot, c * count if wanted.weight else None)
 
 
+def is_training(*kept: Any) -> bool:
+    """Of a BatchNorm. In eval mode it is linear, and autograd's formula is short."""
+    return kept[-1]
+
+
 def layer_norm(
     y_grad: Tensor,
     dot: Tangents,
@@ -103,6 +113,21 @@ def layer_norm(
     scale_dot = torch.addcmul(weight_dot, of_weight, weight, out=scratch)
     x_grad_dot = project(scale_dot.mul_(y_grad)).addcmul_(n_dot, of_n_dot).addcmul_(n, of_n)
     return Derivatives(y_dot.reshape(shape), x_grad_dot.view(shape), weight_grad_dot)
+
+
+def weight_norm_gradients(node: Node, grads: Gradients, weight_grad: Tensor) -> Gradients:
+    """Recompute them: torch's formula treats the saved norm as a constant."""
+    v, g, dim = saved(node, "v", "g", "dim")
+    wide_v = widened(v)
+    weight_grad = weight_grad.to(wide_v.dtype)
+    norm = torch.norm_except_dim(wide_v, 2, dim)
+    direction = wide_v / norm
+    g_grad = (weight_grad * direction).sum_to_size(norm.shape)
+    v_grad = g.reshape(norm.shape) / norm * (weight_grad - direction * g_grad)
+    return (
+        None if grads[0] is None else v_grad.to(v.dtype),
+        None if grads[1] is None else g_grad.reshape(g.shape).to(g.dtype),
+    )
 
 
 def _filled(dot: Tangents, x: Tensor, vector: Tensor) -> list[Tensor]:

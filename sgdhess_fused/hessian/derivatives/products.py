@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.hessian.derivatives.formula import Derivatives, Tangents, Wanted
-from sgdhess_fused.torch_private.layers import aten
+from sgdhess_fused.torch_private.autograd import aten
+
+
+def is_plain(x: Tensor | None, weight: Tensor | None, alpha: Any = 1, beta: Any = 1) -> bool:
+    """Unscaled, and of two variables: an operand is saved only if the other needs a gradient."""
+    return x is not None and weight is not None and alpha == beta == 1
 
 
 def matrix_product(

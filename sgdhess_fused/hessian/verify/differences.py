@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from sgdhess_fused.hessian import forward_state as ambient
+from sgdhess_fused.hessian import forward_state
 from sgdhess_fused.hessian.gradients import autocast_disabled, differentiable_gradients
 from sgdhess_fused.hessian.verify.float64 import computing_in_float64
 
@@ -29,7 +29,17 @@ _WORST_LISTED = 5
 
 @dataclass(frozen=True)
 class HvpReport:
-    """`worst` lists (name, that parameter's error relative to the whole product), largest first."""
+    """What `verify_hvp` found. It is true if `ok`, and prints as a sentence.
+
+    Args:
+        ok: whether the error is within the tolerance.
+        relative_error: ‖product − difference‖ over the larger of their norms.
+        worst: (name, that parameter's error relative to the whole product), largest first.
+
+    Example:
+        >>> print(HvpReport(ok=False, relative_error=0.5, worst=(("bias", 0.5),)))
+        H·d differs from finite differences: relative error 5.0e-01, most in bias (5.0e-01)
+    """
 
     ok: bool
     relative_error: float
@@ -53,17 +63,29 @@ def verify_hvp(
     tolerance: float = 1e-3,
     float64: bool = True,
 ) -> HvpReport:
-    """Check the product that `opt.correct` would use, along a random direction.
+    """Check the product that `opt.correct` would use, along a random direction d.
 
-    It finds what no inspection of the graph can, such as a hand-written backward kernel. Weights,
-    modules' buffers, gradients and torch's random state are left as they were.
+    It compares H·d with (g(x + εd) − g(x − εd))/2ε, and so finds what no inspection of the graph
+    can, such as a hand-written backward kernel. Weights, modules' buffers, gradients and torch's
+    random state are left as they were.
 
     Args:
-        loss_fn: Takes no arguments and returns the loss of one fixed batch.
+        loss_fn: takes no arguments and returns the loss of one fixed batch.
         params: `model.parameters()`, or `model.named_parameters()` for names in the report.
-        tolerance: The largest relative error that counts as ok.
+        tolerance: the largest relative error that counts as ok.
         float64: False keeps the model's own precision, for kernels that cannot run in float64.
             Kinks, such as ReLU's, may then raise a false alarm.
+
+    Raises:
+        ValueError, TypeError: the loss is not a finite scalar that depends on `params`, or those
+            are not real leaf tensors.
+        RuntimeError: `correct()` would refuse the loss, it cannot run in float64, or the model is
+            already inside DistributedDataParallel.
+
+    Example:
+        >>> model, x = torch.nn.Linear(4, 2), torch.randn(8, 4)
+        >>> verify_hvp(lambda: model(x).tanh().square().mean(), model.named_parameters()).ok
+        True
     """
     names, tensors = _trainable(params)
     probe = _Probe(loss_fn, tensors)
@@ -88,7 +110,7 @@ class _Probe:
     def __init__(self, loss_fn: Callable[[], Tensor], params: list[Tensor]) -> None:
         self._loss_fn = loss_fn
         self._params = params
-        self._random = ambient.RandomState(ambient.devices_in_use(params))
+        self._random = forward_state.RandomState(forward_state.devices_in_use(params))
         generator = torch.Generator().manual_seed(0)
         self._direction = [_random_like(param.detach(), generator) for param in params]
 
@@ -112,7 +134,7 @@ class _Probe:
         with contextlib.ExitStack() as stack:
             for param, direction in zip(self._params, self._direction, strict=True):
                 moved = param.data.add(direction.to(param.dtype), alpha=step)
-                ambient.set_until_exit(stack, param, "data", moved)
+                forward_state.set_until_exit(stack, param, "data", moved)
             return self._gradient([stack.enter_context(self._loss())])
 
     def _gradient(self, terms: list[Tensor]) -> list[Tensor]:
@@ -132,12 +154,12 @@ class _Probe:
         with contextlib.ExitStack() as stack:
 
             def lend_copies_of_buffers(module: nn.Module) -> None:
-                for name, buffer in ambient.own_buffers(module).items():
-                    ambient.set_until_exit(stack, module, name, buffer.clone())
+                for name, buffer in forward_state.own_buffers(module).items():
+                    forward_state.set_until_exit(stack, module, name, buffer.clone())
 
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self._random.replayed())
-            stack.enter_context(ambient.before_each_module(lend_copies_of_buffers))
+            stack.enter_context(forward_state.before_each_module(lend_copies_of_buffers))
             loss = self._loss_fn()
             if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
                 raise ValueError("loss_fn must return a one-element tensor that needs a gradient.")

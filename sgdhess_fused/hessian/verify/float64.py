@@ -11,7 +11,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from sgdhess_fused.hessian.forward_state import before_each_module, set_until_exit
-from sgdhess_fused.torch_private import autograd as private
+from sgdhess_fused.torch_private.autograd import (
+    TorchDispatchMode,
+    aliases_an_argument,
+    tree_map_only,
+)
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 # These compare their arguments' dtypes before they reach an operator.
@@ -73,7 +77,7 @@ def _widen(value: Any) -> Any:
 
 
 def _widened(arguments: Any) -> Any:
-    return private.tree_map_only((Tensor, torch.dtype), _widen, arguments)
+    return tree_map_only((Tensor, torch.dtype), _widen, arguments)
 
 
 class _WidenStrictFunctions(TorchFunctionMode):
@@ -83,10 +87,10 @@ class _WidenStrictFunctions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _WidenOperators(private.TorchDispatchMode):
+class _WidenOperators(TorchDispatchMode):
     """Works beneath autograd, so it reaches backward passes and recomputations too."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not private.aliases_an_argument(func):
+        if not aliases_an_argument(func):
             args, kwargs = _widened((args, kwargs))
         return func(*args, **(kwargs or {}))

@@ -1,7 +1,7 @@
 """The backends and the choice among them.
 
-A backend is a module with `why_unavailable(device)`, which says why it cannot run there or returns None,
-and a `Runner` (see `plan.Runner`).
+A backend is a module with `why_unavailable(device)`, which returns None where it can run, and
+a `Runner` (see `plan.Runner`).
 """
 
 import functools
@@ -18,6 +18,11 @@ FUSED = {"cpu": ("native",), "cuda": ("native", "triton")}
 
 def module(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")
+
+
+def check_name(requested: object) -> None:
+    if requested != "auto" and requested not in NAMES:
+        raise ValueError(f"backend must be one of {('auto', *NAMES)}, not {requested!r}.")
 
 
 def choose(requested: str, device: torch.device) -> str:

@@ -18,10 +18,10 @@ class Sweep(IntEnum):
     UPDATE = 4  # the whole step, given the sums
 
 
-def sweeps_of(step: Step) -> tuple[Sweep, Sweep | None]:
+def sweeps_of(step: Step, plan: Plan) -> tuple[Sweep, Sweep | None]:
     if step.may_skip:
         return Sweep.MEASURE, Sweep.UPDATE
-    if step.needs_sums:
+    if step.needs_sums(plan):
         return Sweep.ACCUMULATE, Sweep.APPLY
     return Sweep.SINGLE, None
 
@@ -29,23 +29,24 @@ def sweeps_of(step: Step) -> tuple[Sweep, Sweep | None]:
 class FusedRunner(ABC):
     def __init__(self, plan: Plan, step: Step) -> None:
         self.plan = plan
-        for slot in plan.slots:
-            if slot.weight.numel() and not slot.weight.data_ptr():
+        for planned in plan.params:
+            if planned.weight.numel() and not planned.weight.data_ptr():
                 raise RuntimeError(
-                    f"Parameter {slot.index} ({type(slot.weight).__name__}) has no memory that a "
-                    'kernel can address. For a tensor subclass, pass backend="reference".'
+                    f"Parameter {planned.position} ({type(planned.weight).__name__}) has no memory "
+                    "that a kernel can address. For a tensor subclass, pass "
+                    'backend="reference".'
                 )
         self.table = Table(plan, step)
 
     @abstractmethod
-    def sweep(self, sweep: Sweep, step: Step, signals: Tensor) -> None:
+    def sweep(self, sweep: Sweep, step: Step, inputs: Tensor) -> None:
         """Pass over `self.table` once, without waiting for the device."""
 
-    def run(self, step: Step, signals: Tensor) -> Iterator[None]:
-        first, second = sweeps_of(step)
+    def run(self, step: Step, inputs: Tensor) -> Iterator[None]:
+        first, second = sweeps_of(step, self.plan)
         self.table.bind(step)
-        self.sweep(first, step, signals)
+        self.sweep(first, step, inputs)
         yield
         if second is not None:
-            self.sweep(second, step, signals)
+            self.sweep(second, step, inputs)
         self.table.release()

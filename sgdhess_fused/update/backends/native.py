@@ -37,7 +37,7 @@ def why_unavailable(device: torch.device) -> str | None:
     if not torch.cuda.is_available():
         return "torch finds no GPU"
     with torch.cuda.device(device):
-        cause = built.module.cuda_problem(torch.cuda.current_device())
+        cause = built.module.why_cuda_unavailable(torch.cuda.current_device())
     if cause:
         return (
             f"its kernels ({built.report['cuda']}) do not run on this GPU ({cause}); reinstall "
@@ -46,10 +46,10 @@ def why_unavailable(device: torch.device) -> str | None:
     return None
 
 
-def step_record(sweep: Sweep, step: Step, plan: Plan, signals: Tensor) -> bytes:
-    addresses = plan.ledger.values.data_ptr(), signals.data_ptr()
-    flags = step.folded, step.lookahead, step.skip_nonfinite
-    return STEP_RECORD.pack(*addresses, step.rule, sweep, *flags, step.max_norm)
+def step_record(sweep: Sweep, step: Step, plan: Plan, inputs: Tensor) -> bytes:
+    addresses = plan.scalars.values.data_ptr(), inputs.data_ptr()
+    flags = step.grad_is_corrected, step.lookahead, step.skip_nonfinite
+    return STEP_RECORD.pack(*addresses, step.rule.kernel, sweep, *flags, step.max_norm)
 
 
 class Runner(FusedRunner):
@@ -62,9 +62,9 @@ class Runner(FusedRunner):
             size = self.module.cuda_scratch_bytes(self.table.records)
             self.scratch = torch.zeros(size, dtype=torch.uint8, device=plan.device)
 
-    def sweep(self, sweep: Sweep, step: Step, signals: Tensor) -> None:
+    def sweep(self, sweep: Sweep, step: Step, inputs: Tensor) -> None:
         device = self.plan.device
-        work = step_record(sweep, step, self.plan, signals), self.table.groups, self.table.records
+        work = step_record(sweep, step, self.plan, inputs), self.table.groups, self.table.records
         if device.type == "cpu":
             self.module.sweep_cpu(*work, self.instruction_set, torch.get_num_threads())
             return

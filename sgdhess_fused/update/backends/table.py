@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgdhess_fused.update.plan import Group, Operands, Plan, Slot, Step
+from sgdhess_fused.update.plan import Operands, Plan, PlannedParam, Step
+from sgdhess_fused.update.rule import GroupOptions
 from sgdhess_fused.update.strides import same_order
 
 CHUNK = 16384
@@ -43,8 +44,8 @@ class Field(IntEnum):
 
 
 WIDTH = len(Field)
-# The fields of `Group`, then the address and size of a device scalar that stands in for lr.
-GROUP_RECORD = struct.Struct(f"{len(Group._fields)}d2q")
+# The fields of `GroupOptions`, then the address and size of a device scalar that stands in for lr.
+GROUP_RECORD = struct.Struct(f"{len(GroupOptions._fields)}d2q")
 FORMATS = {
     (torch.float32, torch.float32): Format.F32,
     (torch.float64, torch.float64): Format.F64,
@@ -59,15 +60,15 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _operand_dtype(slot: Slot, step: Step) -> torch.dtype:
+def _operand_dtype(planned: PlannedParam, step: Step) -> torch.dtype:
     """Operands are never narrowed to 16 bits, where they could underflow."""
-    dtype = slot.weight.dtype
-    operands = (step.grads[slot.index], step.hvps[slot.index])
-    return dtype if all(t is None or t.dtype == dtype for t in operands) else slot.momentum.dtype
+    dtype = planned.weight.dtype
+    operands = (step.grads[planned.position], step.hvps[planned.position])
+    return dtype if all(t is None or t.dtype == dtype for t in operands) else planned.momentum.dtype
 
 
-def _staged(tensor: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(slot.momentum, dtype=dtype).copy_(tensor)
+def _copy_in_order(tensor: Tensor, planned: PlannedParam, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(planned.momentum, dtype=dtype).copy_(tensor)
 
 
 class Table:
@@ -79,27 +80,27 @@ class Table:
 
     def __init__(self, plan: Plan, step: Step) -> None:
         self.device = plan.device
-        typed = [(slot, _operand_dtype(slot, step)) for slot in plan.slots]
-        typed.sort(key=lambda entry: FORMATS[entry[0].weight.dtype, entry[1]])
+        params = [(planned, _operand_dtype(planned, step)) for planned in plan.params]
+        params.sort(key=lambda entry: FORMATS[entry[0].weight.dtype, entry[1]])
         self.records = array("q")
         self.groups = b""
-        self._typed = typed
+        self._params = params
         fields = Field.WEIGHT, Field.GRAD, Field.HVP
-        # From the position of each record that has this operand, to its `Slot.index`.
+        # From the number of each record that has this operand, to its `PlannedParam.position`.
         self._sources: dict[Field, dict[int, int]] = {field: {} for field in fields}
-        self._misfits: dict[Field, set[int]] = {field: set() for field in fields}
+        self._needs_copy: dict[Field, set[int]] = {field: set() for field in fields}
         self._addresses: dict[Field, list[int]] = {}
         self._temporaries: list[Tensor] = []
-        self._staged_weights: list[tuple[Tensor, Tensor]] = []
+        self._copied_weights: list[tuple[Tensor, Tensor]] = []
 
-        for position, (slot, dtype) in enumerate(typed):
-            weight, momentum = slot.weight, slot.momentum
-            grad, hvp = step.grads[slot.index], step.hvps[slot.index]
+        for record, (planned, dtype) in enumerate(params):
+            weight, momentum = planned.weight, planned.momentum
+            grad, hvp = step.grads[planned.position], step.hvps[planned.position]
             numel = 0 if grad is None else weight.numel()
-            buffers = (weight, None, None, momentum, slot.second, slot.compensation)
+            buffers = (weight, None, None, momentum, planned.second, planned.compensation)
             self.records.extend(map(_address, buffers))
-            self.records.extend((numel, slot.row, slot.group, FORMATS[weight.dtype, dtype]))
-            self.records.extend((grad is not None, slot.replicas))
+            self.records.extend((numel, planned.row, planned.group, FORMATS[weight.dtype, dtype]))
+            self.records.extend((grad is not None, planned.replicas))
             operands = {
                 Field.WEIGHT: (weight, weight.dtype),
                 Field.GRAD: (grad, dtype),
@@ -107,45 +108,45 @@ class Table:
             }
             for field, (tensor, wanted) in operands.items():
                 if numel and tensor is not None:
-                    self._sources[field][position] = slot.index
+                    self._sources[field][record] = planned.position
                     if not _fits(tensor, momentum, wanted):
-                        self._misfits[field].add(position)
+                        self._needs_copy[field].add(record)
 
     def bind(self, step: Step) -> None:
         """Point `records` and `groups` at this step's operands, until `release`."""
-        self._temporaries, self._staged_weights = [], []
+        self._temporaries, self._copied_weights = [], []
         self._bind_operands(Field.GRAD, step.grads)
         self._bind_operands(Field.HVP, step.hvps)
-        for position in self._misfits[Field.WEIGHT]:
-            slot = self._typed[position][0]
-            copy = _staged(slot.weight, slot, slot.weight.dtype)
-            self._staged_weights.append((slot.weight, copy))
-            self.records[position * WIDTH + Field.WEIGHT] = copy.data_ptr()
+        for record in self._needs_copy[Field.WEIGHT]:
+            planned = self._params[record][0]
+            copy = _copy_in_order(planned.weight, planned, planned.weight.dtype)
+            self._copied_weights.append((planned.weight, copy))
+            self.records[record * WIDTH + Field.WEIGHT] = copy.data_ptr()
         self.groups = b"".join(map(self._group_record, step.groups))
 
     def release(self) -> None:
-        for weight, copy in self._staged_weights:
+        for weight, copy in self._copied_weights:
             weight.copy_(copy)
-        self._temporaries, self._staged_weights = [], []
+        self._temporaries, self._copied_weights = [], []
 
     def _bind_operands(self, field: Field, operands: Operands) -> None:
         if not (sources := self._sources[field]):
             return
         tensors: list[Any] = list(map(operands.__getitem__, sources.values()))
         addresses = list(map(Tensor.data_ptr, tensors))
-        misfits = self._misfits[field]
+        needs_copy = self._needs_copy[field]
         # A tensor with no memory, such as autograd's efficient zero, has the address 0.
-        if misfits or not all(addresses):
-            for i, position in enumerate(sources):
-                if position in misfits or not addresses[i]:
-                    self._temporaries.append(_staged(tensors[i], *self._typed[position]))
+        if needs_copy or not all(addresses):
+            for i, record in enumerate(sources):
+                if record in needs_copy or not addresses[i]:
+                    self._temporaries.append(_copy_in_order(tensors[i], *self._params[record]))
                     addresses[i] = self._temporaries[-1].data_ptr()
         if addresses != self._addresses.get(field):
             self._addresses[field] = addresses
-            for position, address in zip(sources, addresses, strict=True):
-                self.records[position * WIDTH + field] = address
+            for record, address in zip(sources, addresses, strict=True):
+                self.records[record * WIDTH + field] = address
 
-    def _group_record(self, group: Group) -> bytes:
+    def _group_record(self, group: GroupOptions) -> bytes:
         lr = group.lr
         if not isinstance(lr, Tensor):
             return GROUP_RECORD.pack(*group, 0, 0)

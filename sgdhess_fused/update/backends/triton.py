@@ -1,6 +1,5 @@
-"""The Triton kernels of kernels/: no nvcc needed, and the only fused path on ROCm."""
+"""The Triton kernels of kernels/update/: no nvcc needed, and the only fused path on ROCm."""
 
-import dataclasses
 import functools
 import os
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sgdhess_fused import devices
 from sgdhess_fused.update.backends.fused import FusedRunner, Sweep, sweeps_of
 from sgdhess_fused.update.backends.triton_table import Layout, Workspace
 from sgdhess_fused.update.plan import Plan, Step
@@ -44,11 +44,13 @@ def why_unavailable(device: torch.device) -> str | None:
         return "torch finds no GPU"
     if interpreted:
         return "Triton's interpreter cannot follow GPU addresses; unset TRITON_INTERPRET"
-    return _gpu_problem(torch.cuda.current_device() if device.index is None else device.index)
+    return _why_gpu_unavailable(
+        torch.cuda.current_device() if device.index is None else device.index
+    )
 
 
 @functools.cache
-def _gpu_problem(index: int) -> str | None:
+def _why_gpu_unavailable(index: int) -> str | None:
     from triton.runtime import driver
 
     if not torch.version.hip and torch.cuda.get_device_capability(index) < LEAST_CAPABILITY:
@@ -58,11 +60,11 @@ def _gpu_problem(index: int) -> str | None:
         with torch.cuda.device(index):
             driver.active.get_current_target()  # builds Triton's launcher
     except Exception as error:
-        return _toolchain_problem() or f"Triton cannot reach the GPU's driver ({error})"
+        return _why_toolchain_unavailable() or f"Triton cannot reach the GPU's driver ({error})"
     return None
 
 
-def _toolchain_problem() -> str | None:
+def _why_toolchain_unavailable() -> str | None:
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         return f"Triton needs a C compiler for its launcher and finds no {' or '.join(compilers)}"
@@ -82,10 +84,11 @@ class Runner(FusedRunner):
         self._launchers: dict[Sweep, list[Callable[..., None]]] = {}
         self._kept: Workspace | None = None
         self._compile(step)
-        if step.may_be_blank:  # the next step takes other sweeps, perhaps while a graph captures it
-            self._compile(dataclasses.replace(step, may_be_blank=False))
+        if step.inputs.may_be_state_init is not None:
+            # The next step takes other sweeps, perhaps while a graph captures it.
+            self._compile(step._replace(inputs=step.inputs._replace(may_be_state_init=None)))
 
-    def sweep(self, sweep: Sweep, step: Step, signals: Tensor) -> None:
+    def sweep(self, sweep: Sweep, step: Step, inputs: Tensor) -> None:
         device, layout = self.plan.device, self._layout
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             if sweep not in (Sweep.APPLY, Sweep.UPDATE):  # the first of its step
@@ -93,17 +96,18 @@ class Runner(FusedRunner):
                 self._workspace = self._choose_workspace()
                 self._workspace.hold(layout.words(step), self._upload)
             workspace = self._workspace
-            buffers = workspace.table, self.plan.ledger.values, signals, workspace.chunk_sums
+            buffers = workspace.table, self.plan.scalars.values, inputs, workspace.chunk_sums
             shape = layout.columns_at, layout.height
             for span, launch in zip(layout.spans, self._launchers[sweep], strict=True):
                 launch(*buffers, *shape, span.begin, span.end, stream=workspace.stream)
 
     def _compile(self, step: Step) -> None:
         """Load all of the step's kernels before any runs, so that a failure leaves no half step."""
-        for sweep in sweeps_of(step):
+        kernel = step.rule.kernel
+        for sweep in sweeps_of(step, self.plan):
             if sweep is not None and sweep not in self._launchers:
                 self._launchers[sweep] = [
-                    self._kernels.sweep(sweep, step.rule, span.format, span.nesterov).launcher(
+                    self._kernels.sweep(sweep, kernel, span.format, span.nesterov).launcher(
                         self.plan.device, span.programs
                     )
                     for span in self._layout.spans
@@ -126,4 +130,4 @@ def _current_stream(device: torch.device) -> tuple[int, bool]:
     """Its handle, and whether a CUDA graph is capturing it."""
     if device.type == "cpu":
         return 0, False
-    return torch.cuda.current_stream(device).cuda_stream, torch.cuda.is_current_stream_capturing()
+    return torch.cuda.current_stream(device).cuda_stream, devices.is_capturing()

@@ -17,13 +17,13 @@ from sgdhess_fused.kernels.update.sweep import sweep_kernel
 from sgdhess_fused.kernels.update.upload import upload_kernel
 from sgdhess_fused.update.backends.fused import Sweep
 from sgdhess_fused.update.backends.table import Format
-from sgdhess_fused.update.plan import Rule
+from sgdhess_fused.update.rule import RuleKernel
 
 Launcher = Callable[..., None]
 
 INTERPRETED = not isinstance(sweep_kernel, triton.JITFunction)
 THREADS = 128
-# Weights, gradients and arithmetic. kernels/lanes.py holds bfloat16 as uint16.
+# Weights, gradients and arithmetic. kernels/update/tile.py holds bfloat16 as uint16.
 TYPES = {
     Format.F32: (tl.float32, tl.float32, tl.float32),
     Format.F64: (tl.float64, tl.float64, tl.float64),
@@ -75,7 +75,7 @@ class Kernel(NamedTuple):
         return lambda *arguments, stream: launch(*arguments, *constants, stream=stream)
 
 
-def sweep(sweep: Sweep, rule: Rule, format: Format, nesterov: bool) -> Kernel:
+def sweep(sweep: Sweep, rule: RuleKernel, format: Format, nesterov: bool) -> Kernel:
     weight, grad, real = TYPES[format]
     tile = SIZES.tile_bytes * 8 // real.primitive_bitwidth
     types = ("*i64", "*fp64", "*fp64", "*fp64", "i32", "i32", "i32", "i32")

@@ -1,4 +1,4 @@
-"""The table as kernels/records.py reads it, and its way to the device.
+"""The table as kernels/update/records.py reads it, and its way to the device.
 
 It travels page by page as the arguments of a small kernel, which the driver copies at the launch.
 So no host buffer must outlive a step in flight or a CUDA graph, and the stream orders each write
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from sgdhess_fused.update.backends.table import CHUNK, GROUP_RECORD, WIDTH, Field, Format, Table
-from sgdhess_fused.update.plan import Rule, Step
+from sgdhess_fused.update.plan import Step
 
 HEADER = struct.Struct("4qd")  # the ticket, which is zero between launches, and `Step`
 # By column, with those that can change first, so that a step touches few pages.
@@ -52,8 +52,8 @@ class Layout:
             *starts, total = itertools.accumulate(chunks, initial=0)
             begin, end = len(first_chunks), len(first_chunks) + len(starts)
             first_chunks += starts
-            nesterov = step.rule is not Rule.ADAM and any(seconds[begin:end])
-            # A launch with no elements still has the ledger to settle.
+            nesterov = not step.rule.always_has_second and any(seconds[begin:end])
+            # A launch with no elements still has the device scalars to update.
             self.spans.append(Span(Format(format), begin, end, max(total, 1), nesterov))
 
         self._fixed = array("q")
@@ -67,7 +67,7 @@ class Layout:
 
     def words(self, step: Step) -> array:
         """The table, which must be bound to `step`."""
-        flags = step.folded, step.lookahead, step.skip_nonfinite
+        flags = step.grad_is_corrected, step.lookahead, step.skip_nonfinite
         words = array("q", HEADER.pack(0, *flags, step.max_norm) + self._table.groups)
         for field in VARYING:
             words += self._table.records[field::WIDTH]

@@ -90,7 +90,7 @@ void sweep(const std::vector<Allocation>& allocations) {
 int main() {
   for (std::vector<Allocation> allocations;; std::fflush(stdout)) {
     switch (receive<Request>()) {
-      case Request::problem: send(cuda_problem(receive<int64_t>())); break;
+      case Request::problem: send(why_cuda_unavailable(receive<int64_t>())); break;
       case Request::upload: allocations = upload(); break;
       case Request::sweep: sweep(allocations); break;
       case Request::scratch_bytes: {

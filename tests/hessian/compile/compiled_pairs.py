@@ -60,11 +60,11 @@ class Pair:
         self.counter, self.tolerance, self.time = CountingBackend(), tolerance, 0
         first, second = (build(case, groups(m), **options) for m in (model, twin))
 
-        def uncompiled(*arguments, weight=1.0):
+        def disable_dynamo(*arguments, weight=1.0):
             return first.correct(loss_fn(model, *arguments), weight)
 
         f = compile_loss(twin, loss_fn, second, backend=compiler or self.counter)
-        self.eager, self.compiled = Run(model, first, uncompiled), Run(twin, second, f)
+        self.eager, self.compiled = Run(model, first, disable_dynamo), Run(twin, second, f)
 
     @property
     def compiles(self):

@@ -26,7 +26,7 @@ def compiled(model, optimizer, loss_fn=squared_error):
     return compile_loss(model, loss_fn, optimizer, backend="eager")
 
 
-def uncompiled(model, optimizer):
+def disable_dynamo(model, optimizer):
     return lambda batch: optimizer.correct(squared_error(model, batch))
 
 
@@ -51,7 +51,7 @@ def test_ddp_accumulates_and_reduces_once(rule, find_unused):
         assert_same_on_all_ranks(flat(model.parameters()))
         return flat(model.state_dict().values()), sorted(seen)
 
-    (got, our_traffic), (want, eager_traffic) = train(compiled), train(uncompiled)
+    (got, our_traffic), (want, eager_traffic) = train(compiled), train(disable_dynamo)
     assert_near(got, want)
     assert our_traffic == eager_traffic
 

@@ -3,23 +3,13 @@
 import pytest
 import torch
 from compiled_pairs import around, batch, compiled, squared_error
+from hvp_oracles import Square
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 from training import build, network
 
 from sgdhess_fused import checkpoint, compile_loss
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * 3 * ctx.saved_tensors[0] ** 2
 
 
 def branching(model, x, y):
@@ -42,7 +32,7 @@ UNSERVED = {
     "branch": branching,
     "item": lambda model, x, y: squared_error(model, x, y) * y.max().item(),
     "mask": lambda model, x, y: model(x)[y > 0].square().mean(),
-    "function": lambda model, x, y: Cube.apply(model(x)).mean(),
+    "function": lambda model, x, y: Square.apply(model(x)).mean(),
     "checkpoint": lambda model, x, y: checkpoint(model, x).square().mean(),
     "torch_checkpoint": lambda m, x, y: torch_checkpoint(m, x, use_reentrant=False).square().mean(),
     "activation_hook": hooked_activation,

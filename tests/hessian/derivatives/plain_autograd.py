@@ -1,31 +1,13 @@
-"""H·d through the shortcuts, and from autograd alone."""
+"""H·d through the fast formulas, and from autograd alone."""
 
 import pytest
 import torch
+from hvp_oracles import randoms
 
-from sgdhess_fused.hessian.derivatives.graph import nodes_behind
+from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.hessian.gradients import differentiable_gradients
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def randoms(*shapes, seed=0, dtype=torch.float64, device="cpu"):
-    """The same in every dtype."""
-    generator = torch.Generator().manual_seed(seed)
-    return [
-        torch.randn(shape, generator=generator).bfloat16().to(device, dtype) for shape in shapes
-    ]
-
-
-def leaves(*shapes, **options):
-    return [tensor.requires_grad_() for tensor in randoms(*shapes, **options)]
-
-
-def curved(output):
-    """A loss that weighs each element differently and couples them all."""
-    output = output.flatten().to(torch.promote_types(output.dtype, torch.float32))
-    waves = (output * torch.linspace(0.5, 1.5, len(output)).to(output) + 0.3).sin()
-    return waves.sum() + waves.sum().square() / (len(output) + 1)
 
 
 def plain_gradients(loss, params):
@@ -55,8 +37,8 @@ def product(grads, params, moved=None, **options):
 
 
 def formulas(grads):
-    """The names of the shortcuts that `grads` lead to."""
-    return sorted(n.formula.__name__ for n in nodes_behind(grads) if hasattr(n, "formula"))
+    """The names of the fast formulas that `grads` lead to."""
+    return sorted(n.formula.__name__ for n in Graph(grads).nodes if hasattr(n, "formula"))
 
 
 def assert_same(got, want):
@@ -64,18 +46,18 @@ def assert_same(got, want):
 
 
 def check(loss_fn, params, expected, subsets=(None,)):
-    """Assert that the `expected` shortcuts run and change nothing; return who was left unread."""
+    """Assert that the `expected` formulas run and change nothing; return the skipped gradients."""
     want = plain_gradients(loss_fn(), params)
     for values in (True, False):
         grads = differentiable_gradients(loss_fn(), params, values=values)
         assert formulas(grads) == sorted(expected)
-        unread = [i for i, g in enumerate(grads) if g is not None and g.isnan().any()]
-        assert not (values and unread)
-        for i in set(range(len(params))) - set(unread):
+        skipped = [i for i, g in enumerate(grads) if g is not None and g.isnan().any()]
+        assert not (values and skipped)
+        for i in set(range(len(params))) - set(skipped):
             assert (grads[i] is want[i] is None) or torch.allclose(grads[i], want[i], 1e-12, 1e-12)
         for moved in subsets:
             assert_same(
                 product(grads, params, moved, retain_graph=True),
                 product(want, params, moved, retain_graph=True),
             )
-    return unread
+    return skipped

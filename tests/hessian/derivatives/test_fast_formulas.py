@@ -4,15 +4,13 @@ import itertools
 
 import pytest
 import torch
+from hvp_oracles import curved, leaves, randoms
 from plain_autograd import (
     DEVICES,
     check,
-    curved,
     formulas,
-    leaves,
     plain_gradients,
     product,
-    randoms,
 )
 from torch.nn import functional
 

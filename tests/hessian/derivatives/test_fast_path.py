@@ -1,4 +1,4 @@
-"""Where the shortcuts act, where they step aside, and that training cannot tell."""
+"""Where the fast formulas act, where they step aside, and that training cannot tell."""
 
 import copy
 import gc
@@ -6,16 +6,14 @@ import weakref
 
 import pytest
 import torch
+from hvp_oracles import curved, leaves, randoms
 from plain_autograd import (
     DEVICES,
     assert_same,
     check,
-    curved,
     formulas,
-    leaves,
     plain_gradients,
     product,
-    randoms,
 )
 from torch import nn
 from torch.nn import functional
@@ -47,11 +45,11 @@ def loss_of(model):
     return curved(model(*randoms((6, 2, 5, 5), dtype=like.dtype, device=like.device)))
 
 
-def test_unread_weights_are_those_after_the_first_layer():
+def test_skipped_weights_are_those_after_the_first_layer():
     model = network()
     names, params = zip(*model.named_parameters(), strict=True)
-    unread = check(lambda: loss_of(model), params, EVERY_LAYER)
-    assert [names[i] for i in unread] == ["3.weight", "6.weight", "9.weight"]
+    skipped = check(lambda: loss_of(model), params, EVERY_LAYER)
+    assert [names[i] for i in skipped] == ["3.weight", "6.weight", "9.weight"]
 
 
 def test_a_chain_of_weights_alone():
@@ -194,7 +192,7 @@ def test_the_losss_graph_is_left_as_it_was():
 def test_a_third_derivative_is_refused():
     params = (x,) = leaves(5)
     grads = differentiable_gradients(curved(functional.gelu(x)), params)
-    with pytest.raises(RuntimeError, match="no derivative of its own"):
+    with pytest.raises(RuntimeError, match="second derivative but no third"):
         product(grads, params, create_graph=True)
 
 

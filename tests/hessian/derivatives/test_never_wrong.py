@@ -21,7 +21,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
-from sgdhess_fused.hessian.gradients import check_gradient_graph, differentiable_gradients
+from sgdhess_fused.hessian.gradients import differentiable_gradients, drop_in_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 every_way = pytest.mark.parametrize("way", [repaired, drop_in, drop_in_within_context])
@@ -200,25 +200,15 @@ def test_a_hook_that_scales_a_gradient_scales_its_product_once():
     assert distance(repaired(loss, params), by_differences(loss, params)) < 1e-8
 
 
-def test_dtensor_is_refused_exactly_where_torch_drops_its_graph(one_rank):
+def test_dtensor_conversions_are_exact_when_prepared_and_refused_when_not(one_rank):
     (x,) = leaves((4,))
     mesh = init_device_mesh("cpu", (1,))
     weight = distribute_tensor(x.detach(), mesh, [Shard(0)]).requires_grad_()
-    loss = weight.full_tensor().sin().sum()
-    grads = torch.autograd.grad(loss, weight, create_graph=True)
-    (product,) = torch.autograd.grad(
-        grads, weight, torch.ones_like(weight), retain_graph=True, allow_unused=True
-    )
-    for check in (
-        lambda: check_gradient_graph(grads),
-        lambda: differentiable_gradients(loss, [weight]),
-    ):
-        if product is None:
-            with pytest.raises(RuntimeError, match=r"DTensor.*Upgrade"):
-                check()
-        else:
-            check()
-            torch.testing.assert_close(product.full_tensor(), -x.sin())
+    with pytest.raises(RuntimeError, match=r"DTensor.*correct\(loss\)"):
+        drop_in(lambda: weight.full_tensor().sin().sum(), [weight])
+    grads = differentiable_gradients(weight.full_tensor().sin().sum(), [weight])
+    (product,) = torch.autograd.grad(grads, weight, torch.ones_like(weight))
+    torch.testing.assert_close(product.full_tensor(), -x.sin())
 
 
 def test_reentrant_checkpoint_even_when_it_hides_every_parameter():
@@ -228,7 +218,7 @@ def test_reentrant_checkpoint_even_when_it_hides_every_parameter():
         differentiable_gradients(loss, list(layer.parameters()))
     loss.backward(create_graph=True)
     with pytest.raises(RuntimeError, match=r"Reentrant.*sgdhess_fused\.checkpoint"):
-        check_gradient_graph([p.grad for p in (*layer.parameters(), *head.parameters())])
+        drop_in_graph([p.grad for p in (*layer.parameters(), *head.parameters())])
 
 
 @pytest.mark.parametrize("way", [repaired, drop_in_within_context])

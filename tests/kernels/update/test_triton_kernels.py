@@ -7,14 +7,14 @@ from triton_steps import CASES, Run, assert_alike, interpreted
 pytest.importorskip("triton")
 from triton.runtime.interpreter import interpreter_builder
 
-from sgdhess_fused import ledger, plan
-from sgdhess_fused.distributed import dtensor as sharding
-from sgdhess_fused.kernels.update import chunk, records, scalars
-from sgdhess_fused.kernels.update import finalize as settle
+from sgdhess_fused.distributed.dtensor import Ranks
+from sgdhess_fused.kernels.update import chunk, finalize, records, scalars
 from sgdhess_fused.optim import options
+from sgdhess_fused.update import plan, rule
 from sgdhess_fused.update.backends import fused, triton_launch, triton_table
 from sgdhess_fused.update.backends import triton as backend
 from sgdhess_fused.update.backends.table import CHUNK, GROUP_RECORD
+from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar
 
 pytestmark = interpreted
 ALL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -48,19 +48,15 @@ def test_the_records_are_those_that_the_host_packs():
     columns = names(triton_table.VARYING + triton_table.FIXED)
     assert records.Tensor._fields == (*columns, "first_chunk")
     assert records.FIRST_CHUNK_COLUMN.value == len(columns)
-    assert records.Group._fields == plan.Group._fields
-    assert records.Signals._fields == names(plan.Signal)
-    assert records.Totals._fields == names(ledger.Total)
-    assert records.Row._fields == names(ledger.Column)
-    assert (records.ROWS_AT.value, records.ROW_WORDS.value) == (
-        len(ledger.Total),
-        len(ledger.Column),
-    )
+    assert records.Group._fields == rule.GroupOptions._fields
+    assert records.DeviceInputs._fields == plan.DeviceInputs._fields
+    assert records.GlobalScalars._fields == names(GlobalScalar)
+    assert records.ParamScalars._fields == names(ParamScalar)
     assert 8 * records.GROUPS_AT.value == triton_table.HEADER.size
     assert 8 * records.GROUP_WORDS.value == GROUP_RECORD.size
-    for member in (*fused.Sweep, *list(plan.Rule)[1:]):
+    for member in (*fused.Sweep, *list(rule.RuleKernel)[1:]):
         assert getattr(records, member.name).value == member
-    assert (chunk.CHUNK.value, scalars.LEAST_TAKE.value) == (CHUNK, plan.LEAST_TAKE)
+    assert (chunk.CHUNK.value, scalars.MIN_GRAD_COEF.value) == (CHUNK, rule.MIN_GRAD_COEF)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -68,19 +64,21 @@ def test_nothing_outside_a_buffer_is_touched(case, monkeypatch, gpu_sizes):
     guards = Guards()
     unguarded_run = backend.Runner.run
 
-    def guard_the_rest(runner, step, signals):
-        """Put the state, the ledger, the signals and the workspace between guards too."""
+    def guard_the_rest(runner, step, inputs):
+        """Put the state, the scalars, the inputs and the workspace between guards too."""
         workspace = runner._choose_workspace()
-        owned = [workspace.table, workspace.chunk_sums, signals, runner.plan.ledger.values]
-        for slot in runner.plan.slots:
-            owned += [t for t in (slot.momentum, slot.second, slot.compensation) if t is not None]
+        owned = [workspace.table, workspace.chunk_sums, inputs, runner.plan.scalars.values]
+        for planned in runner.plan.params:
+            owned += [
+                t for t in (planned.momentum, planned.second, planned.compensation) if t is not None
+            ]
         copies = [guards.around(tensor) for tensor in owned]
         originals = [tensor.data for tensor in owned]
         for tensor, copy in zip(owned, copies, strict=True):
             tensor.data = copy
         guarded = backend.Runner(runner.plan, step)
         guarded._kept = workspace
-        yield from unguarded_run(guarded, step, signals)
+        yield from unguarded_run(guarded, step, inputs)
         for tensor, original, copy in zip(owned, originals, copies, strict=True):
             tensor.data = original.copy_(copy)
 
@@ -118,9 +116,9 @@ def test_the_order_of_programs_changes_no_bit(case, monkeypatch):
     assert_alike(forwards, Run(case, "reference", sizes).step(0, 1, 2), 1e-13)
 
 
-def test_more_rows_and_sums_than_are_settled_at_once(monkeypatch):
+def test_more_rows_and_sums_than_are_finalized_at_once(monkeypatch):
     for name in ("ROWS_AT_ONCE", "SUMS_AT_ONCE"):
-        monkeypatch.setattr(settle, name, type(getattr(settle, name))(4))
+        monkeypatch.setattr(finalize, name, type(getattr(finalize, name))(4))
     runs = [Run("guarded", name, range(1, 11)).step(0, 1) for name in ("triton", "reference")]
     assert_alike(*runs, 1e-13)
 
@@ -146,7 +144,7 @@ def test_offsets_beyond_32_bits(skipped, monkeypatch, gpu_sizes):
 
 def test_a_replicated_shard_adds_its_share_of_the_sums(monkeypatch):
     alone = Run("guarded", "reference", [50, 60]).step(0, 1, 2)
-    monkeypatch.setattr(sharding.Ranks, "replicas", lambda _, param: 3 if len(param) == 50 else 1)
+    monkeypatch.setattr(Ranks, "replicas", lambda _, param: 3 if len(param) == 50 else 1)
     runs = [Run("guarded", name, [50, 60]).step(0, 1, 2) for name in ("triton", "reference")]
     assert_alike(*runs, 1e-13)
     assert not torch.allclose(runs[0].params[1], alone.params[1])

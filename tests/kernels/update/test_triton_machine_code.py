@@ -6,7 +6,6 @@ SGDHESS_FUSED_ALL_KERNELS=1 compiles every variant for every target.
 import itertools
 import os
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -63,7 +62,7 @@ LITERAL = (
     "tl.full((), 1, tl.float64) / 3",
     "tl.full((), 1 / 3, tl.float32)",
 )
-NARROWED = ("kernels/update/scalars.py", "keep=keep.to(REAL)", "keep=keep.to(tl.float32).to(REAL)")
+NARROWED = ("kernels/update/scalars.py", "=momentum_coef.to(", "=momentum_coef.to(tl.float32).to(")
 SLOW_OR_RACY = {"narrow loads", "narrow stores", "unordered ticket", "inexact arithmetic"}
 PLANTED = {
     "sm_90,SINGLE,ADAM,F32": ([UNALIGNED, RELAXED, APPROXIMATE], SLOW_OR_RACY),
@@ -87,6 +86,4 @@ def test_planted_faults_are_found(variant, tmp_path):
     [report] = run_compiled(
         Path(__file__).with_name("triton_machine_code.py"), variant, PYTHONPATH=tmp_path
     )
-    if FLUSHED in edits and not report["inexact"] and version("triton").startswith("3.8."):
-        pytest.xfail("Triton 3.8 keeps AMD's denormals even when allowed to flush them")
     assert faults <= set(report["faults"])

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from sgdhess_fused.update.backends import triton_launch
 from sgdhess_fused.update.backends.fused import Sweep
 from sgdhess_fused.update.backends.table import Format
-from sgdhess_fused.update.plan import Rule
+from sgdhess_fused.update.rule import RuleKernel
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -58,7 +58,7 @@ def nvidia_facts(compiled):
 
 def amd_facts(compiled):
     code = compiled.asm["amdgcn"]
-    walk = code.partition("_atomic_add")[0]  # what follows has wide accesses to the ledger
+    walk = code.partition("_atomic_add")[0]  # what follows has wide accesses to the device scalars
     return dict(
         loads=len(re.findall(r"(buffer|global)_load_dwordx4", walk)),
         stores=len(re.findall(r"(buffer|global)_store_dwordx4", walk)),
@@ -80,7 +80,7 @@ def inspect(target, sweep, rule=None, format=None):
         kernel, (loads, stores) = triton_launch.upload(), (0, 0)
     else:
         nesterov = rule == "NESTEROV"
-        code = Rule.SGD if nesterov else Rule[rule]
+        code = RuleKernel.SGD if nesterov else RuleKernel[rule]
         kernel = triton_launch.sweep(Sweep[sweep], code, Format[format], nesterov)
         loads, stores = wide_accesses(sweep, rule, format)
     compiled = kernel.compile(TARGETS[target])

@@ -88,7 +88,9 @@ def test_the_phases_have_names_in_the_profiler(way, phase):
 
 @pytest.fixture
 def only_native(monkeypatch):
-    monkeypatch.setattr(backends.module("triton"), "problem", lambda device: "left out here")
+    monkeypatch.setattr(
+        backends.module("triton"), "why_unavailable", lambda device: "left out here"
+    )
 
 
 def test_the_self_check_lists_each_backend(only_native, capsys):
@@ -99,8 +101,6 @@ def test_the_self_check_lists_each_backend(only_native, capsys):
 
 
 def test_the_self_check_fails_on_a_mismatch(only_native, capsys, monkeypatch):
-    monkeypatch.setattr(
-        fused, "sweeps_of", lambda step: (fused.Sweep.SINGLE, None)
-    )  # loses the clip
+    monkeypatch.setattr(fused, "sweeps_of", lambda *_: (fused.Sweep.SINGLE, None))  # loses the clip
     assert selfcheck.main() == 1
     assert "MISMATCH: SGDHess" in capsys.readouterr().out

@@ -37,7 +37,7 @@ def gpu(monkeypatch, compiling):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
     driver = SimpleNamespace(active=SimpleNamespace(get_current_target=fail))
     monkeypatch.setattr(triton.runtime, "driver", driver)
-    monkeypatch.setattr(backend, "_gpu_problem", backend._gpu_problem.__wrapped__)
+    monkeypatch.setattr(backend, "_why_gpu_unavailable", backend._why_gpu_unavailable.__wrapped__)
     return card
 
 

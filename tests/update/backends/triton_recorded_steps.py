@@ -52,7 +52,7 @@ def pretend_gpu():
     driver.get_device_capability = lambda device: (9, 0)
     triton.runtime.driver.set_active(driver)
     torch.cuda.device = lambda device: contextlib.nullcontext()
-    backend.problem = lambda device: None
+    backend.why_unavailable = lambda device: None
     backend._current_stream = lambda device: (STREAM, False)
 
 
@@ -80,10 +80,10 @@ def main(folder):
     swept = {}
     sweep = backend.Runner.sweep
 
-    def note_sweep(runner, which, step, signals):
-        sweep(runner, which, step, signals)
+    def note_sweep(runner, which, step, inputs):
+        sweep(runner, which, step, inputs)
         workspace, layout = runner._workspace, runner._layout
-        buffers = workspace.table, runner.plan.ledger.values, signals, workspace.chunk_sums
+        buffers = workspace.table, runner.plan.scalars.values, inputs, workspace.chunk_sums
         swept["arguments"] = [*(b.data_ptr() for b in buffers), layout.columns_at, layout.height]
         swept["table_arrived"] = workspace.table.tolist() == list(layout.words(step))
 

@@ -11,32 +11,32 @@
 namespace sgdhess {
 
 template <class T, int N>
-struct alignas(16) Lanes {
+struct alignas(16) Vector {
   T at[N];
 };
 
-#define SGDHESS_LANEWISE(Left, Right, op, expression)                 \
-  template <class T, int N>                                           \
-  SGDHESS_INLINE Lanes<T, N> operator op(Left left, Right right) {    \
-    Lanes<T, N> result;                                               \
+#define SGDHESS_ELEMENTWISE(Left, Right, op, expression)                     \
+  template <class T, int N>                                                  \
+  SGDHESS_INLINE Vector<T, N> operator op(Left left, Right right) {          \
+    Vector<T, N> result;                                                     \
     _Pragma("unroll") for (int i = 0; i < N; ++i) result.at[i] = expression; \
-    return result;                                                    \
+    return result;                                                           \
   }
-#define SGDHESS_LANES const Lanes<T, N>&
-SGDHESS_LANEWISE(SGDHESS_LANES, SGDHESS_LANES, +, left.at[i] + right.at[i])
-SGDHESS_LANEWISE(SGDHESS_LANES, SGDHESS_LANES, -, left.at[i] - right.at[i])
-SGDHESS_LANEWISE(SGDHESS_LANES, SGDHESS_LANES, *, left.at[i] * right.at[i])
-SGDHESS_LANEWISE(SGDHESS_LANES, SGDHESS_LANES, /, left.at[i] / right.at[i])
-SGDHESS_LANEWISE(SGDHESS_LANES, T, +, left.at[i] + right)
-SGDHESS_LANEWISE(T, SGDHESS_LANES, *, left * right.at[i])
-#undef SGDHESS_LANES
-#undef SGDHESS_LANEWISE
+#define SGDHESS_VECTOR const Vector<T, N>&
+SGDHESS_ELEMENTWISE(SGDHESS_VECTOR, SGDHESS_VECTOR, +, left.at[i] + right.at[i])
+SGDHESS_ELEMENTWISE(SGDHESS_VECTOR, SGDHESS_VECTOR, -, left.at[i] - right.at[i])
+SGDHESS_ELEMENTWISE(SGDHESS_VECTOR, SGDHESS_VECTOR, *, left.at[i] * right.at[i])
+SGDHESS_ELEMENTWISE(SGDHESS_VECTOR, SGDHESS_VECTOR, /, left.at[i] / right.at[i])
+SGDHESS_ELEMENTWISE(SGDHESS_VECTOR, T, +, left.at[i] + right)
+SGDHESS_ELEMENTWISE(T, SGDHESS_VECTOR, *, left* right.at[i])
+#undef SGDHESS_VECTOR
+#undef SGDHESS_ELEMENTWISE
 
 // `whole` promises N elements at a 16-byte boundary. Otherwise a thread takes the same elements
 // one by one, so that alignment never changes the order of a sum.
 template <class Real, int N, bool whole>
 struct CudaIo {
-  using Value = Lanes<Real, N>;
+  using Value = Vector<Real, N>;
 
   // Opaque words, so that a load stays one instruction and is not picked apart where it lands.
   template <class Stored>
@@ -58,10 +58,11 @@ struct CudaIo {
       }
       return bits;
     } else {
-      Lanes<Stored, N> lanes;
+      Vector<Stored, N> elements;
 #pragma unroll
-      for (int i = 0; i < N; ++i) lanes.at[i] = wanted && i < count ? base[offset + i] : Stored(0.0f);
-      return cast<Bits<Stored>>(lanes);
+      for (int i = 0; i < N; ++i)
+        elements.at[i] = wanted && i < count ? base[offset + i] : Stored(0.0f);
+      return cast<Bits<Stored>>(elements);
     }
   }
 
@@ -69,19 +70,20 @@ struct CudaIo {
   SGDHESS_INLINE void store(Stored* base, const Bits<Stored>& bits) const {
     if constexpr (whole) {
 #pragma unroll
-      for (int i = 0; i < bits.kWords; ++i) reinterpret_cast<uint4*>(base + offset)[i] = bits.word[i];
+      for (int i = 0; i < bits.kWords; ++i)
+        reinterpret_cast<uint4*>(base + offset)[i] = bits.word[i];
     } else {
-      const auto lanes = cast<Lanes<Stored, N>>(bits);
+      const auto elements = cast<Vector<Stored, N>>(bits);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        if (i < count) base[offset + i] = lanes.at[i];
+        if (i < count) base[offset + i] = elements.at[i];
       }
     }
   }
 
   template <class Stored>
   static SGDHESS_INLINE Value widen(const Bits<Stored>& bits) {
-    return convert<Real>(cast<Lanes<Stored, N>>(bits));
+    return convert<Real>(cast<Vector<Stored, N>>(bits));
   }
 
   template <class Stored>
@@ -108,8 +110,8 @@ struct CudaIo {
   }
 
   template <class To, class From>
-  static SGDHESS_INLINE Lanes<To, N> convert(const Lanes<From, N>& from) {
-    Lanes<To, N> to;
+  static SGDHESS_INLINE Vector<To, N> convert(const Vector<From, N>& from) {
+    Vector<To, N> to;
 #pragma unroll
     for (int i = 0; i < N; ++i) to.at[i] = To(from.at[i]);
     return to;
@@ -121,7 +123,7 @@ struct CudaSquares {
   double sum = 0;
 
   template <class Real, int N>
-  SGDHESS_INLINE void add(const Lanes<Real, N>& value) {
+  SGDHESS_INLINE void add(const Vector<Real, N>& value) {
 #pragma unroll
     for (int i = 0; i < N; ++i) sum = fma(double(value.at[i]), double(value.at[i]), sum);
   }

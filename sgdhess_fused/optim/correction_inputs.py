@@ -1,0 +1,115 @@
+"""d and c of a `HessianOptimizer`, from its rule and its state, as the corrector asks for them."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused import devices
+from sgdhess_fused.update import displacement
+from sgdhess_fused.update.rule import GroupOptions, ParamState, Rule
+
+# By their ids, parameters that are past their first step and whose state gives them one c, each
+# with the `step` tensor that it had: a state that was reset or replaced has another. Learning this
+# waits for the device, so the optimizer keeps it for as long as it must stay true.
+InStep = dict[int, Tensor]
+
+
+class RuleInputs:
+    """The `CorrectionInputs` of one call of `correct()` or `step()`."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        param_groups: Sequence[Mapping[str, Any]],
+        groups: Sequence[GroupOptions],
+        state: Mapping[Tensor, ParamState],
+        in_step: InStep,
+    ) -> None:
+        self._rule, self._groups, self._state, self._in_step = rule, groups, state, in_step
+        self._members = [group["params"] for group in param_groups]
+        self._lookahead = bool(param_groups[0]["lookahead"])
+        self.params = [param for members in self._members for param in members]
+
+    @property
+    def needs_hvp(self) -> bool:
+        return any(group.correction and group.momentum_coef for group in self._groups)
+
+    def options(self) -> object:
+        return self._lookahead, [group.nesterov for group in self._groups], self._coef_options()
+
+    def displacements(
+        self, params: Sequence[Tensor], factor: Tensor | None = None
+    ) -> list[Tensor | None]:
+        return displacement.displacements(self._rule, self._state, params, factor)
+
+    def any_moved(self, params: Sequence[Tensor]) -> bool:
+        return displacement.any_moved(self._state, params)
+
+    def coefs(self, params: Sequence[Tensor]) -> list[Tensor | float]:
+        return list(map(self._coef_from_first_step, params))
+
+    def common_coef(self, params: Sequence[Tensor]) -> Tensor | float | None:
+        options = self._coef_options()
+        if len({options[self._group_of[id(param)]] for param in params}) > 1:
+            return None
+        if self._rule.starts_from_gradient:
+            entries = list(map(self._entry, params))
+            if not any("step" in entry for entry in entries):
+                return 0.0
+            if not self._are_in_step(params, entries):
+                return None
+        return self._coef(params[0])
+
+    def end_step(self) -> None:
+        """Groups with different options have now given their parameters different states."""
+        if self._in_step and self._rule.coef_state_key and len(set(self._coef_options())) > 1:
+            self._in_step.clear()
+
+    @cached_property
+    def _group_of(self) -> dict[int, int]:
+        return {id(p): number for number, members in enumerate(self._members) for p in members}
+
+    def _coef_options(self) -> list[object]:
+        return list(map(self._rule.correction_options, self._groups))
+
+    def _entry(self, param: Tensor) -> ParamState:
+        """Without a momentum the next step is a first one, whatever else the state holds."""
+        entry = self._state.get(param, {})
+        return entry if self._rule.momentum_key in entry else {}
+
+    def _coef(self, param: Tensor) -> Tensor | float:
+        group = self._groups[self._group_of[id(param)]]
+        return self._rule.correction_coef(group, self._entry(param))
+
+    def _coef_from_first_step(self, param: Tensor) -> Tensor | float:
+        if not self._rule.starts_from_gradient:
+            return self._coef(param)
+        entry = self._entry(param)
+        coef = self._coef(param) if "step" in entry else 0.0
+        # A step that the device skipped leaves the next one to be the first.
+        return entry["step"].clamp(max=1) * coef if isinstance(coef, Tensor) or coef else 0.0
+
+    def _are_in_step(self, params: Sequence[Tensor], entries: Sequence[ParamState]) -> bool:
+        known = self._in_step
+        if not all("step" in entry for entry in entries):
+            return False
+        if all(known.get(id(p)) is e["step"] for p, e in zip(params, entries, strict=True)):
+            return True
+        if devices.is_capturing():
+            return False
+        started = {id(p): entry for p in self.params if "step" in (entry := self._entry(p))}
+        key = self._rule.coef_state_key
+        scalars = [
+            torch.stack([entry["step"], entry[key] if key else entry["step"] * 0])
+            for entry in started.values()
+        ]
+        read = torch.stack([pair.to(params[0].device) for pair in scalars]).tolist()
+        wanted = read[list(started).index(id(params[0]))][1]
+        known.clear()
+        for (identity, entry), (step, value) in zip(started.items(), read, strict=True):
+            if step > 0 and value == wanted:
+                known[identity] = entry["step"]
+        return all(id(p) in known for p in params)

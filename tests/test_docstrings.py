@@ -1,0 +1,38 @@
+"""Each public class and function explains every argument, and has an example that runs."""
+
+import doctest
+import inspect
+import os
+import re
+from unittest import mock
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from public_api import arguments, own_members, public_objects
+
+import sgdhess_fused
+
+MEMBERS = own_members(sgdhess_fused.HessianOptimizer)
+PUBLIC = public_objects() | {f"HessianOptimizer.{name}": v for name, v in MEMBERS.items()}
+
+
+@pytest.mark.parametrize("path", PUBLIC)
+def test_every_argument_is_explained(path):
+    section = re.search(r"^Args:\n((?:    .*\n)+)", inspect.getdoc(PUBLIC[path]), re.MULTILINE)
+    entries = re.findall(r"^    (\w[\w, ]*): ", section[1], re.MULTILINE) if section else []
+    names = {name for name, _, _ in arguments(PUBLIC[path])} - {"self"}
+    assert {name for entry in entries for name in entry.split(", ")} == names
+
+
+@pytest.mark.parametrize("path", PUBLIC)
+def test_the_example_runs(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = inspect.getmodule(PUBLIC[path]) if "integrations" in path else sgdhess_fused
+    names = vars(sgdhess_fused) | vars(module) | {"torch": torch}
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[path]), names, path, "", 0)
+    with mock.patch.dict(os.environ):  # the trainers keep their settings there
+        result = doctest.DocTestRunner().run(example)
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert result.attempted
+    assert not result.failed

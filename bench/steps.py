@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from gpt import GPT
+from quarter_batch import quarter_backward
 from resnet import resnet
 from torch import Tensor, nn
 from torch.nn import functional
@@ -128,13 +129,7 @@ def _correct(task: Task) -> Step:
 
 def _quarter(task: Task) -> Step:
     optimizer = SGDHess(task.model.parameters(), **OPTIONS)
-    quarter = len(task.inputs) // 4
-
-    def backward() -> None:
-        (optimizer.correct(task.loss(slice(quarter)), weight=4) * 0.25).backward()
-        (task.loss(slice(quarter, None)) * 0.75).backward()
-
-    return _step(optimizer, backward)
+    return _step(optimizer, lambda: quarter_backward(optimizer, task.loss, len(task.inputs)))
 
 
 def _lookahead(task: Task) -> Step:

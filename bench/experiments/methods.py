@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from quarter_batch import quarter_backward
 from torch import Tensor, nn, optim
 
 from experiments.run import Run
@@ -41,15 +42,9 @@ def _exact(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor
 
 def _quarter(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor:
     """The gradient of the whole batch, with the Hessian term of its first quarter."""
-    rows = max(1, len(batch[0]) // 4)
-    share = rows / len(batch[0])
-    first = task.loss(model, tuple(part[:rows] for part in batch))
-    (optimizer.correct(first, weight=1 / share) * share).backward()
-    loss = first.detach() * share
-    if share < 1:
-        rest = task.loss(model, tuple(part[rows:] for part in batch)) * (1 - share)
-        rest.backward()
-        loss = loss + rest
+    loss = quarter_backward(
+        optimizer, lambda rows: task.loss(model, tuple(part[rows] for part in batch)), len(batch[0])
+    )
     optimizer.step()
     return loss
 

@@ -1,4 +1,4 @@
-"""An exact step of an 8-layer GPT against a plain SGD step; docs/hessian.md has the method."""
+"""An exact step of an 8-layer GPT against a plain SGD step; docs/performance.md has the method."""
 
 import contextlib
 import statistics
@@ -12,8 +12,7 @@ from memory import peak_bytes
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sgdhess_fused import SGDHess, twice_differentiable
-from sgdhess_fused.hessian.checkpoint import checkpoint
+from sgdhess_fused import SGDHess, checkpoint, twice_differentiable
 
 CASES = [
     *((way, 1, 1024) for way in ("correct", "drop-in", "math", "checkpoint")),

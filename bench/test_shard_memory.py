@@ -6,13 +6,13 @@
 import collections
 
 import torch
-from distributed.gloo_ranks import run
+from gloo_ranks import run
 from gpt import GPT
 from memory import peak_bytes
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from sgdhess_fused import AdamHess, checkpoint, shard
-from sgdhess_fused.distributed.dtensor import local
 
 SIZE = dict(layers=12, width=256, context=32)
 MEBIBYTE = 2**20
@@ -32,7 +32,8 @@ def peak_of_a_step(checkpointed):
 
     step()
     resident = [*model.parameters(), *(t for entry in opt.state.values() for t in entry.values())]
-    peak = sum(local(tensor).nbytes for tensor in resident) + peak_bytes(step)
+    shards = [t.to_local() if isinstance(t, DTensor) else t for t in resident]
+    peak = sum(tensor.nbytes for tensor in shards) + peak_bytes(step)
     return sum(param.nbytes for param in model.parameters()), peak
 
 

@@ -49,3 +49,16 @@ class GPT(nn.Module):
         for block in self.blocks:
             x = call(block, x)
         return functional.cross_entropy(self.head(x).flatten(0, 1), targets.flatten())
+
+
+def gpt2() -> GPT:
+    """GPT-2 124M, without dropout."""
+    model = GPT(layers=12, width=768, heads=12, context=1024, vocabulary=50257)
+    model.head[1].weight, model.head[1].bias = model.tokens.weight, None
+    for block in model.blocks:
+        block.mlp[2] = nn.GELU(approximate="tanh")
+    # Under nn.Embedding's own scale, the tied head would saturate the softmax.
+    for param in model.parameters():
+        if param.ndim > 1:
+            nn.init.normal_(param, std=0.02)
+    return model

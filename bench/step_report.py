@@ -11,7 +11,9 @@ from typing import Any
 @dataclass(frozen=True)
 class Row:
     task: str
+    precision: str
     way: str
+    backend: str  # of the update
     rounds: int
     seconds: float  # the median
     time_ratio: float  # the median over rounds, each against the eager SGD step just before it
@@ -25,7 +27,9 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
     return [
         Row(
             info["task"],
+            info["precision"],
             info["way"],
+            info["backend"],
             stats["rounds"],
             stats["median"],
             info["time_ratio"],
@@ -38,13 +42,17 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
 
 
 def table(rows: Iterable[Row]) -> str:
-    header = "| task | way | rounds | ms | × SGD's time | peak MiB | × SGD's memory |"
+    header = (
+        "| task | precision | way | update | rounds | ms | × SGD's time | peak MiB "
+        "| × SGD's memory |"
+    )
     lines = [
-        f"| {row.task} | {row.way} | {row.rounds} | {row.seconds * 1e3:.1f} | {row.time_ratio:.2f} "
+        f"| {row.task} | {row.precision} | {row.way} | {row.backend} | {row.rounds} "
+        f"| {row.seconds * 1e3:.1f} | {row.time_ratio:.2f} "
         f"| {row.peak_bytes / 2**20:.1f} | {row.memory_ratio:.2f} |"
         for row in rows
     ]
-    return "\n".join([header, "|---|---|--:|--:|--:|--:|--:|", *lines])
+    return "\n".join([header, "|---|---|---|---|--:|--:|--:|--:|--:|", *lines])
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """The models and the training steps that bench/test_step.py times."""
 
-import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
-from gpt import GPT
+from gpt import GPT, gpt2
 from quarter_batch import quarter_backward
 from resnet import resnet
 from torch import Tensor, nn
@@ -16,7 +18,7 @@ import sgdhess_fused
 from sgdhess_fused import SGDHess
 
 OPTIONS = {"lr": 1e-3, "momentum": 0.9}
-Step = Callable[[], None]
+PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16}  # autocast's dtype; weights stay fp32
 
 
 @dataclass
@@ -25,61 +27,75 @@ class Task:
     loss_fn: Callable[[nn.Module, Tensor, Tensor], Tensor]
     inputs: Tensor
     targets: Tensor
+    autocast_dtype: torch.dtype | None = None
 
-    def loss(self, part: slice = slice(None)) -> Tensor:
-        return self.loss_fn(self.model, self.inputs[part], self.targets[part])
+    def autocast(self) -> torch.autocast:
+        dtype = self.autocast_dtype
+        return torch.autocast(self.inputs.device.type, dtype, enabled=dtype is not None)
+
+    def loss(self, rows: slice = slice(None)) -> Tensor:
+        with self.autocast():
+            return self.loss_fn(self.model, self.inputs[rows], self.targets[rows])
 
 
-def _images(depth: int, batch: int, side: int = 32) -> Callable[[torch.device], Task]:
-    return lambda device: Task(
-        resnet(depth).to(device),
+def _images(depth: int, batch: int, side: int = 32) -> Task:
+    return Task(
+        resnet(depth),
         lambda model, x, y: functional.cross_entropy(model(x), y),
-        torch.randn(batch, 3, side, side, device=device),
-        torch.randint(10, (batch,), device=device),
+        torch.randn(batch, 3, side, side),
+        torch.randint(10, (batch,)),
     )
 
 
-def _text(batch: int, tokens: int, **shape: int) -> Callable[[torch.device], Task]:
-    return lambda device: Task(
-        GPT(context=tokens, **shape).to(device),
-        lambda model, x, y: model(x, y),
-        *torch.randint(shape.get("vocabulary", 256), (2, batch, tokens), device=device),
-    )
+def _text(model: GPT, batch: int) -> Task:
+    ids = torch.randint(model.tokens.num_embeddings, (2, batch, model.positions.num_embeddings))
+    return Task(model, lambda model, x, y: model(x, y), *ids)
 
 
-TASKS = {
-    "tiny-resnet": _images(8, batch=4, side=8),
-    "tiny-gpt": _text(4, 16, layers=1, width=16),
-    "resnet20": _images(20, batch=128),
-    "gpt": _text(16, 128, layers=4, width=256),
-    "long-gpt": _text(4, 1024, layers=4, width=128),
+TASKS: dict[str, Callable[[], Task]] = {
+    "tiny-resnet": lambda: _images(8, batch=4, side=8),
+    "tiny-gpt": lambda: _text(GPT(layers=1, width=16, context=16), batch=4),
+    "resnet20": lambda: _images(20, batch=128),
+    "gpt": lambda: _text(GPT(layers=4, width=256, context=128), batch=16),
+    "long-gpt": lambda: _text(GPT(layers=4, width=128, context=1024), batch=4),
     # For a GPU.
-    "resnet110": _images(110, batch=512),
-    "gpt2": _text(8, 1024, layers=12, width=768, heads=12, vocabulary=50304),
-    "long-gpt2": _text(4, 4096, layers=4, width=768, heads=12),
+    "resnet110": lambda: _images(110, batch=512),
+    "gpt2": lambda: _text(gpt2(), batch=8),
+    "gpt2-batch16": lambda: _text(gpt2(), batch=16),
+    "long-gpt2": lambda: _text(GPT(layers=4, width=768, heads=12, context=4096), batch=4),
 }
 
 
-def _step(optimizer: torch.optim.Optimizer, backward: Callable[[], object]) -> Step:
-    def step() -> None:
-        backward()
-        optimizer.step()
-        optimizer.zero_grad()
+@dataclass
+class Step:
+    optimizer: torch.optim.Optimizer
+    backward: Callable[[], object]
+    arguments: dict[str, Any] = field(default_factory=dict)  # from `backward`, for the update
 
-    return step
+    def __call__(self) -> None:
+        try:
+            self.backward()
+            self.optimizer.step(**self.arguments)
+        finally:
+            # Even when out of memory: a gradient that has a graph would keep its model alive.
+            self.optimizer.zero_grad()
+            self.arguments.clear()
+        torch.get_device_module(self.device).synchronize(self.device)
+
+    @property
+    def params(self) -> list[Tensor]:
+        return self.optimizer.param_groups[0]["params"]
+
+    @property
+    def device(self) -> torch.device:
+        return self.params[0].device
 
 
-def _sgd(task: Task) -> Step:
-    return _step(
-        torch.optim.SGD(task.model.parameters(), **OPTIONS), lambda: task.loss().backward()
-    )
+def _plain(make: Callable[..., torch.optim.Optimizer], task: Task) -> Step:
+    return Step(make(task.model.parameters()), lambda: task.loss().backward())
 
 
-def _adamw(task: Task) -> Step:
-    return _step(torch.optim.AdamW(task.model.parameters()), lambda: task.loss().backward())
-
-
-def _keep_graph(task: Task, context: Callable[[], contextlib.AbstractContextManager]) -> Step:
+def _keep_graph(task: Task, context: Callable[[], AbstractContextManager]) -> Callable[[], None]:
     def backward() -> None:
         with context():
             loss = task.loss()
@@ -88,7 +104,7 @@ def _keep_graph(task: Task, context: Callable[[], contextlib.AbstractContextMana
     return backward
 
 
-def _unfused_attention() -> contextlib.AbstractContextManager:
+def _unfused_attention() -> AbstractContextManager:
     """Without this package, only the MATH backend has a second derivative."""
     return sdpa_kernel(SDPBackend.MATH)
 
@@ -97,85 +113,73 @@ def _adahessian(task: Task) -> Step:
     from pytorch_optimizer import AdaHessian
 
     optimizer = AdaHessian(task.model.parameters(), lr=1e-6, eps=1e-4)
-    return _step(optimizer, _keep_graph(task, _unfused_attention))
+    return Step(optimizer, _keep_graph(task, _unfused_attention))
 
 
 def _double_backward(task: Task) -> Step:
-    params = list(task.model.parameters())
+    params, arguments = list(task.model.parameters()), {}
     optimizer = SGDHess(params, backend="reference", **OPTIONS)
 
-    def step() -> None:
+    def backward() -> None:
         with _unfused_attention():
             loss = task.loss()
         grads = torch.autograd.grad(loss, params, create_graph=True)
-        hvps = torch.autograd.grad(grads, params, optimizer.displacements())
+        arguments["hvps"] = torch.autograd.grad(grads, params, optimizer.displacements())
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad.detach()
-        optimizer.step(hvps=hvps)
-        optimizer.zero_grad()
 
-    return step
+    return Step(optimizer, backward, arguments)
 
 
 def _drop_in(task: Task) -> Step:
     optimizer = SGDHess(task.model.parameters(), **OPTIONS)
-    return _step(optimizer, _keep_graph(task, sgdhess_fused.twice_differentiable))
+    return Step(optimizer, _keep_graph(task, sgdhess_fused.twice_differentiable))
 
 
 def _correct(task: Task) -> Step:
     optimizer = SGDHess(task.model.parameters(), **OPTIONS)
-    return _step(optimizer, lambda: optimizer.correct(task.loss()).backward())
+    return Step(optimizer, lambda: optimizer.correct(task.loss()).backward())
 
 
 def _quarter(task: Task) -> Step:
     optimizer = SGDHess(task.model.parameters(), **OPTIONS)
-    return _step(optimizer, lambda: quarter_backward(optimizer, task.loss, len(task.inputs)))
-
-
-def _lookahead(task: Task) -> Step:
-    optimizer = SGDHess(task.model.parameters(), lookahead=True, **OPTIONS)
-    return _step(optimizer, lambda: task.loss().backward())
+    return Step(optimizer, lambda: quarter_backward(optimizer, task.loss, len(task.inputs)))
 
 
 def _compiled_sgd(task: Task) -> Step:
     loss_fn = torch.compile(task.loss_fn, fullgraph=True, dynamic=False)
-    optimizer = torch.optim.SGD(task.model.parameters(), **OPTIONS)
-    return _step(optimizer, lambda: loss_fn(task.model, task.inputs, task.targets).backward())
+    return WAYS["sgd"](replace(task, loss_fn=loss_fn))
 
 
 def _compiled(task: Task) -> Step:
     optimizer = SGDHess(task.model.parameters(), **OPTIONS)
     corrected = sgdhess_fused.compile_loss(task.model, task.loss_fn, optimizer)
-    return _step(optimizer, lambda: corrected(task.inputs, task.targets).backward())
+    compiled = replace(task, loss_fn=lambda _, x, y: corrected(x, y))
+    return Step(optimizer, lambda: compiled.loss().backward())
 
 
-WAYS = {
-    "sgd": _sgd,
-    "adamw": _adamw,
-    "adahessian": _adahessian,
-    "double-backward": _double_backward,
-    "drop-in": _drop_in,
+# What users run comes first, so that a run that is cut short has it.
+WAYS: dict[str, Callable[[Task], Step]] = {
+    "sgd": partial(_plain, partial(torch.optim.SGD, **OPTIONS)),
     "correct": _correct,
     "quarter": _quarter,
-    "lookahead": _lookahead,
+    "lookahead": partial(_plain, partial(SGDHess, lookahead=True, **OPTIONS)),
+    "adamw": partial(_plain, torch.optim.AdamW),
+    "drop-in": _drop_in,
+    "double-backward": _double_backward,
+    "adahessian": _adahessian,
     "compiled-sgd": _compiled_sgd,
     "compiled": _compiled,
 }
 
 
-def training_step(task_name: str, way: str, device: torch.device) -> Step:
+def training_step(task_name: str, way: str, device: torch.device, precision: str) -> Step:
     """A whole step on a model of its own, which has the same weights for every way."""
     torch.manual_seed(0)
-    task = TASKS[task_name](device)
-    run = WAYS[way](task)
-
-    def step() -> None:
-        run()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-
+    with device:  # the host would take seconds to draw GPT-2's weights
+        task = TASKS[task_name]()
+    step = WAYS[way](replace(task, autocast_dtype=PRECISIONS[precision]))
     # The first step has no displacement, and so no Hessian term.
     step()
     step()
-    assert all(param.isfinite().all() for param in task.model.parameters())
     return step

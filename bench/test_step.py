@@ -1,5 +1,6 @@
-"""Times whole training steps: `pytest bench/test_step.py`. docs/step-cost.md has the method."""
+"""Times whole training steps: `pytest bench/test_step.py`. docs/performance.md has the method."""
 
+import gc
 import statistics
 from dataclasses import dataclass
 
@@ -8,13 +9,14 @@ import torch
 from memory import peak_bytes
 from steps import WAYS, Step, training_step
 
+from sgdhess_fused import HessianOptimizer
+
 LEAST_ROUNDS, MOST_ROUNDS = 3, 100
 
 
 @dataclass
 class Baseline:
     task: str
-    device: torch.device
     step: Step
     peak_bytes: int
 
@@ -27,13 +29,14 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module")
 def baseline(request):
-    device = torch.device(request.config.getoption("device"))
-    step = training_step(request.param, "sgd", device)
-    return Baseline(request.param, device, step, peak_bytes(step, device))
+    option = request.config.getoption
+    step = training_step(request.param, "sgd", torch.device(option("device")), option("precision"))
+    return Baseline(request.param, step, peak_bytes(step, step.device))
 
 
 def test_step(benchmark, request, baseline, way):
     clock = benchmark._timer  # as chosen by --benchmark-timer
+    option, device = request.config.getoption, baseline.step.device
 
     def seconds(step: Step) -> float:
         start = clock()
@@ -43,15 +46,17 @@ def test_step(benchmark, request, baseline, way):
     if way == "adahessian":
         pytest.importorskip("pytorch_optimizer", reason="pytorch-optimizer is not installed")
     torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()  # the last way's blocks are of other sizes
     try:
-        step = training_step(baseline.task, way, baseline.device)
+        step = training_step(baseline.task, way, device, option("precision"))
+        memory = peak_bytes(step, device)
+        rounds = option("seconds") / (seconds(baseline.step) + seconds(step))
     except torch.OutOfMemoryError:
-        pytest.skip(f"{way} does not fit in the device's memory")
-    memory = peak_bytes(step, baseline.device)
+        pytest.skip(f"{way} on {baseline.task} does not fit in the device's memory")
 
     # SGD runs between the rounds, so that a drifting machine slows both alike.
     baseline_times = []
-    rounds = request.config.getoption("seconds") / (seconds(baseline.step) + seconds(step))
     benchmark.group = baseline.task
     benchmark.pedantic(
         step,
@@ -61,8 +66,11 @@ def test_step(benchmark, request, baseline, way):
     pairs = zip(benchmark.stats["data"], baseline_times, strict=True)
     benchmark.extra_info.update(
         task=baseline.task,
+        precision=option("precision"),
         way=way,
+        backend=step.optimizer.backend if isinstance(step.optimizer, HessianOptimizer) else "torch",
         time_ratio=statistics.median(ours / sgds for ours, sgds in pairs),
         peak_bytes=memory,
         sgd_peak_bytes=baseline.peak_bytes,
     )
+    assert all(param.isfinite().all() for param in step.params)

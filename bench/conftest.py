@@ -1,3 +1,4 @@
+import profile_report
 import pytest
 import step_report
 import update_report
@@ -14,7 +15,13 @@ def pytest_addoption(parser):
     add("--dtypes", default="float32,bfloat16", help="update: the weights' dtypes")
     add("--cases", default="", help="update: from bench/contenders.py; all by default")
     add("--contenders", default="", help="update: such as native,copy; all by default")
-    add("--tasks", default="resnet20,gpt,long-gpt", help="step: from bench/steps.py")
+    add("--tasks", default="resnet20,gpt,long-gpt", help="step, profile: from bench/steps.py")
+    add(
+        "--precision",
+        default="float32",
+        choices=("float32", "bfloat16"),
+        help="step, profile: bfloat16 runs the forward pass under autocast",
+    )
     add("--ways", default="", help="step: from bench/steps.py; all by default")
     add("--seconds", default=10, type=float, help="step: how long to time each way")
 
@@ -35,6 +42,6 @@ def pytest_runtest_call(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    for report in (update_report, step_report):
+    for report in (update_report, step_report, profile_report):
         if rows := report.rows_of(config.stash.get(RESULTS, [])):
             terminalreporter.write_line(report.table(rows))

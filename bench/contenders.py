@@ -17,13 +17,8 @@ class Case:
     optimizer: type
     options: dict[str, Any] = field(default_factory=dict)
     way: str = "given"
-    sweeps: str = (
-        "xgh m XM"  # buffers read, and in capitals written; x stands with its compensation
-    )
-
-    @property
-    def has_norm(self) -> bool:
-        return "max_norm" in self.options or self.optimizer is NormalizedSGDHess
+    # Buffers read, and in capitals written. x stands with its compensation.
+    sweeps: str = "xgh m XM"
 
 
 CASES = {
@@ -102,6 +97,12 @@ def _norm(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors)).norm()
 
 
+def _foreach_words(case: Case) -> int:
+    """The buffers that the calls in `foreach` read and write, one by one."""
+    rule = {SGDHess: 11, NormalizedSGDHess: 12, AdaptiveSGDHess: 16}[case.optimizer]
+    return rule + 3 * ("max_norm" in case.options) + 5 * ("weight_decay" in case.options)
+
+
 def foreach(case: Case, params: list[Tensor], hvps: list[Tensor], compiled: bool) -> Update:
     """The given way, from a zero momentum. It keeps m in the weights' dtype, which flatters it."""
     weights, grads = [p.detach() for p in params], [p.grad for p in params]
@@ -135,4 +136,7 @@ def foreach(case: Case, params: list[Tensor], hvps: list[Tensor], compiled: bool
             length = eta if case.optimizer is AdaptiveSGDHess else LR / _norm(momenta)
             torch._foreach_sub_(weights, torch._foreach_mul(momenta, length))
 
-    return Update(torch.compile(run) if compiled else run, lambda: momenta, 0)
+    # A compiler can at best fuse it into our sweeps.
+    words = sum(map(str.isalpha, case.sweeps)) if compiled else _foreach_words(case)
+    moved = words * params[0].element_size()
+    return Update(torch.compile(run) if compiled else run, lambda: momenta, moved)

@@ -18,6 +18,7 @@ class Row:
     baseline: str
     ratio: float  # to the baseline, timed between this contender's rounds
     copy_share: float | None  # bytes moved per second, as a share of a plain copy's
+    bytes_moved: int  # the least that it must move; 0 if unknown
     state_bytes: int
     temporary_bytes: int
 
@@ -46,6 +47,7 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
             "case",
             "contender",
             "baseline",
+            "bytes_moved",
             "state_bytes",
             "temporary_bytes",
         )

@@ -1,4 +1,7 @@
-"""A test that takes `backend` and `device` runs on every pair that this machine has."""
+"""A test that takes `backend` and `device` runs on every pair that this machine has.
+
+No test uses TF32, whose ten bits would swamp the differences that the tests look for.
+"""
 
 import importlib.util
 import os
@@ -11,6 +14,9 @@ if not HAS_GPU:
     # Triton reads this when it is imported, and building any torch optimizer imports it.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+# cuBLAS and cuDNN read this themselves, so it holds in subprocesses too.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
@@ -37,6 +43,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("backend", "device"), targets())
 
 
+def turn_tf32_off():
+    # The older switches set the newer ones too. After the newer alone, torch's own reads of the
+    # older raise.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    # That leaves cuDNN's operators to inherit from these.
+    torch.backends.fp32_precision = torch.backends.cudnn.fp32_precision = "none"
+
+
 def pytest_runtest_setup(item):
+    turn_tf32_off()  # each time, since a trainer may have turned it on
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

@@ -1,0 +1,90 @@
+"""Each wrapper on one rank, against the unwrapped run. One GPU can show this much of NCCL."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranked_training import (
+    RULES,
+    assert_near,
+    batches,
+    corrected,
+    every_rule,
+    network,
+    plain,
+    refused,
+    train,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.profiler import ProfilerActivity, profile
+
+from sgdhess_fused import shard
+
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request, tmp_path_factory):
+    backend = BACKENDS[request.param]
+    if not dist.is_backend_available(backend):
+        pytest.skip(f"this torch has no {backend}")
+    if request.param == "cuda":
+        torch.cuda.set_device(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(f"{backend.upper()}_SOCKET_IFNAME", "lo")
+        store = tmp_path_factory.mktemp("rank") / "store"
+        dist.init_process_group(backend, store.as_uri(), world_size=1, rank=0)
+        yield request.param
+        dist.destroy_process_group()
+
+
+def run(model, place, rule, **options):
+    data = [tuple(tensor.to(place) for tensor in batch) for batch in batches()]
+    optimizer = RULES[rule](model.parameters(), **options)
+    moved = train(model, optimizer, data, plain if options.get("lookahead") else corrected)
+    assert moved.device.type == place
+    return moved
+
+
+def fsdp2(model, place):
+    mesh = init_device_mesh(place, (1,))
+    for module in (model[0], model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def is_sharded(model):
+    return all(isinstance(param, DTensor) for param in model.parameters())
+
+
+@every_rule
+def test_ddp(place, rule):
+    model = DistributedDataParallel(network().to(place))
+    with profile(activities=[ProfilerActivity.CPU]) as recording:
+        moved = run(model, place, rule)
+    assert_near(moved, run(network().to(place), place, rule))
+    assert f"{BACKENDS[place]}:all_reduce" in {event.name for event in recording.events()}
+
+
+@every_rule
+def test_shard(place, rule):
+    model = shard(network().to(place))
+    assert_near(run(model, place, rule), run(network().to(place), place, rule))
+    assert is_sharded(model)
+
+
+@pytest.mark.parametrize("rule", ["momentum", "clipped", "normalized", "adam"])
+def test_fsdp2_with_lookahead(place, rule):
+    model = fsdp2(network().to(place), place)
+    moved = run(model, place, rule, lookahead=True)
+    assert_near(moved, run(network().to(place), place, rule, lookahead=True))
+    assert is_sharded(model)
+
+
+def test_fsdp2_refuses_correct(place):
+    model = fsdp2(network().to(place), place)
+    optimizer = RULES["adam"](model.parameters())
+    with refused(model, r"FSDP2.*sgdhess_fused\.shard\(model\).*lookahead=True"):
+        optimizer.correct(model(batches()[0][0].to(place)).square().mean())

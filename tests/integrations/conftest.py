@@ -1,9 +1,16 @@
 import gc
+import importlib.util
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
-trainer_loops = pytest.importorskip("trainer_loops", reason="needs the three trainer libraries")
+# CI must have all three. Elsewhere, one file runs whichever are there and names the others.
+LIBRARIES = ("transformers", "accelerate", "lightning")
+if not (os.environ.get("CI") or all(map(importlib.util.find_spec, LIBRARIES))):
+    files = {path.name for path in Path(__file__).parent.glob("test_*.py")}
+    collect_ignore = sorted(files - {"test_trainers_on_device.py"})
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -19,6 +26,7 @@ def fresh_libraries():
     """Accelerate keeps its settings in singletons, and the trainers put theirs in os.environ."""
     environment = dict(os.environ)
     yield
-    trainer_loops.reset_accelerate()
+    if "accelerate" in sys.modules:
+        importlib.import_module("loop_accelerate").reset_accelerate()
     os.environ.clear()
     os.environ.update(environment)

@@ -1,15 +1,19 @@
 """The GPU command: a whole rehearsal, and its parts on made-up stages and timings."""
 
 import importlib
+import itertools
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import contenders
 import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = ROOT / "tools/gpu_check"
@@ -55,15 +59,24 @@ def read_report(folder):
 
 @pytest.mark.slow
 def test_the_rehearsal(tmp_path, parts):
-    done = gpu_check("--rehearse", "--out", tmp_path)
+    done = gpu_check("--rehearse", "--out", tmp_path, "--minutes=30", OMP_NUM_THREADS="1")
     assert done.returncode == 0, done.stdout + done.stderr
     report = read_report(tmp_path)
     assert tuple(stage["name"] for stage in report["stages"]) == parts.stages.NAMES
     passed = {stage["name"] for stage in report["stages"] if stage["status"] == "passed"}
-    assert {"build", "native-tests", "update", "step"} <= passed
-    assert report["step"]
-    assert all(target["worst_case"] for target in report["targets"][:4])
-    assert "no GPU was used" in (tmp_path / "report.md").read_text(encoding="utf-8")
+    only_on_a_gpu = {"other-tests", "memcheck", "racecheck", "compiled-step", "compiled"}
+    assert passed == set(parts.stages.NAMES) - only_on_a_gpu
+
+    first = [(row["way"], row["precision"], row["backend"]) for row in report["step"][:4]]
+    ways = {"sgd": "torch", "correct": "native", "quarter": "native", "lookahead": "native"}
+    assert first == [(way, "bfloat16", backend) for way, backend in ways.items()]
+    [profile] = report["profile"]
+    assert profile["total"]["exact"]["launches"] > 2 * profile["total"]["plain"]["launches"] > 0
+    unmeasured = [t["rival"] for t in report["targets"] if t["outcome"] == "not measured"]
+    assert unmeasured == ["compiled-foreach"]
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert "no GPU was used" in text
+    assert f"| `{profile['kernels'][0]['name']}` |" in text
 
 
 def test_a_failed_build_is_reported_and_fails_the_command(tmp_path):
@@ -86,15 +99,36 @@ def test_it_goes_on_past_any_stage(parts, run):
         Stage("depends", 1, python(""), after="fails"),
         Stage("lacks", 1, python(""), packages=("pytest", "absent-package")),
         Stage("refuses", 1, python("raise SystemExit('not this card')"), refusal="not this card"),
-        Stage("passes", 1, python("")),
+        Stage("skips", 1, python("print('2 skipped, 1 deselected in 0.1s')")),
+        Stage("is-long", 100, python("")),
+        Stage("passes", 1, python("print('1 passed, 2 skipped in 0.1s')")),
     )
     assert [(result.status.value, *result.notes) for result in results] == [
         ("failed", "the cause"),
         ("not run", "it needs the fails stage to pass"),
         ("not run", "pip install absent-package"),
         ("not run", "not this card"),
-        ("passed",),
+        ("not run", "2 skipped, 1 deselected in 0.1s"),
+        ("not run", "it needs about 100 s. Raise --minutes, or run --stages is-long"),
+        ("passed", "1 passed, 2 skipped in 0.1s"),
     ]
+
+
+def test_no_stage_is_cut_short_for_a_later_one(parts, run):
+    Stage = parts.running.Stage
+    slow = python("import time; time.sleep(1)")
+    results = run(Stage("first", 10, slow), Stage("long", 10_000, python("")), seconds=30)
+    assert [result.status.value for result in results] == ["passed", "not run"]
+
+
+def test_bytecode_is_kept_where_torch_has_none(parts, tmp_path, monkeypatch):
+    prepare = runpy.run_path(str(COMMAND / "__main__.py"))["prepare_environment"]
+    monkeypatch.setattr(os, "environ", {"PYTHONDONTWRITEBYTECODE": "1"})
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "torch.py"))
+    prepare(tmp_path)
+    (tmp_path / "library.py").touch()
+    subprocess.run(python("import library"), env=os.environ, check=True)
+    assert list((tmp_path / ".bytecode").rglob("library.*.pyc"))
 
 
 def test_a_stage_that_runs_over_keeps_what_it_measured(parts, run):
@@ -108,7 +142,7 @@ finally:
     pathlib.Path({parts.running.BENCHMARK_FILE!r}).write_text(json.dumps(dict(benchmarks=[{measured}])))
 """
     Stage = parts.running.Stage
-    late, after = run(Stage("slow", 1, python(slow)), Stage("next", 18, python("")), seconds=20)
+    late, after = run(Stage("slow", 1, python(slow)), Stage("next", 18, python("")), seconds=30)
     assert (late.status.value, late.benchmarks) == ("timed out", [measured])
     assert (after.status.value, after.benchmarks) == ("passed", [])
 
@@ -133,40 +167,85 @@ def test_only_an_optional_library_may_be_missing(parts, run, tmp_path):
 
 def test_it_builds_for_the_card_alone_and_requires_its_kernels(parts, h100, monkeypatch):
     monkeypatch.setattr(parts.stages, "cuda_tool", lambda name: name)
-    stages = parts.stages.plan(h100)
+    stages = parts.stages.plan(h100, ROOT)
     assert not any(stage.obstacle for stage in stages)
     assert stages[0].environment["TORCH_CUDA_ARCH_LIST"] == "9.0"
     assert stages[0].environment["SGDHESS_FUSED_REQUIRE_NATIVE"] == "cuda"
 
 
-def timing(case, contender, seconds, bytes_moved=0):
-    info = dict(model="gpt2", dtype="float32", case=case, contender=contender)
-    info |= dict(baseline="fused-sgd", baseline_seconds=10, bytes_moved=bytes_moved)
-    return dict(
-        extra_info=info | dict(state_bytes=0, temporary_bytes=0), stats=dict(median=seconds)
-    )
+@pytest.mark.slow
+def test_every_gpu_test_is_in_a_stage(parts, h100):
+    command = [sys.executable, "-m", "pytest", "tests", "-m", "gpu", "--collect-only", "-q"]
+    lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
+    files = {line.partition("::")[0] for line in lines if "::" in line}
+    assert len(files) > 10
+    assert files <= {word for stage in parts.stages.plan(h100, ROOT) for word in stage.command}
+
+
+def timings(parts, dtype, rate_of):
+    """The benchmark's results if each contender moved its bytes at `rate_of(case, name)`."""
+    params = [torch.ones(8, dtype=getattr(torch, dtype), requires_grad=True)]
+    updates = {
+        ("baseline", "copy"): contenders.copy(params),
+        ("baseline", "fused-sgd"): contenders.fused_sgd(params, clip=False),
+        ("baseline", "clip+fused-sgd"): contenders.fused_sgd(params, clip=True),
+        ("baseline", "fused-adamw"): contenders.fused_adamw(params),
+    }
+    for name, backend in itertools.product(parts.targets.CASES, ("native", "triton")):
+        updates[name, backend] = contenders.ours(contenders.CASES[name], "auto", params, params)
+    for rival in ("foreach", "compiled-foreach"):
+        for name in parts.targets.RIVALS[rival]:
+            case = contenders.CASES[name]
+            updates[name, rival] = contenders.foreach(case, params, params, rival != "foreach")
+
+    seconds = {key: update.bytes_per_element / rate_of(*key) for key, update in updates.items()}
+    for (case, contender), update in updates.items():
+        baseline = "fused-adamw" if case == "adam" else "fused-sgd"
+        info = dict(model="gpt2", dtype=dtype, case=case, contender=contender, baseline=baseline)
+        info |= dict(baseline_seconds=seconds["baseline", baseline], state_bytes=0)
+        info |= dict(bytes_moved=update.bytes_per_element, temporary_bytes=0)
+        yield dict(extra_info=info, stats=dict(median=seconds[case, contender]))
+
+
+def outcomes(parts, machine, folder, benchmarks, dtype):
+    result = parts.running.Result("update", parts.running.Status.PASSED, benchmarks=benchmarks)
+    parts.report.write(folder, machine, [result])
+    found = {"native": {}, "triton": {}}
+    for target in read_report(folder)["targets"]:
+        if (target["model"], target["dtype"]) == ("gpt2", dtype):
+            found[target["backend"]][target["rival"]] = target["outcome"]
+        else:
+            assert target["outcome"] == "not measured"
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_target_is_ruled_out_or_granted_by_its_byte_count(parts, h100, tmp_path, dtype):
+    """Native moves its bytes no faster than the rivals do, and Triton a fifth slower."""
+    benchmarks = list(timings(parts, dtype, lambda _, name: 0.8 if name == "triton" else 1))
+    assert outcomes(parts, h100, tmp_path, benchmarks, dtype) == {
+        "native": dict.fromkeys(parts.targets.RIVALS, "met"),
+        "triton": dict.fromkeys(parts.targets.RIVALS, "missed"),
+    }
+    assert read_report(tmp_path)["backends"]["faster"] == "native"
 
 
 def test_targets_are_judged_by_their_worst_case(parts, h100, tmp_path):
-    timings = [timing("baseline", "copy", 10, 100), timing("baseline", "clip+fused-sgd", 15)]
-    for case in (*parts.targets.PLAIN_CASES, *parts.targets.NORM_CASES):
-        timings += [timing(case, "native", 20 if case == "lookahead" else 12, 114)]
-        timings += [timing(case, "triton", 10, 95), timing(case, "foreach", 22)]
-    timings.append(timing("plain", "compiled-foreach", 11))
-    result = parts.running.Result("update", parts.running.Status.PASSED, benchmarks=timings)
-    summary = parts.report.write(tmp_path, h100, [result])
-
-    report = read_report(tmp_path)
-    outcomes = {"native": [], "triton": []}
-    for target in report["targets"]:
-        if (target["model"], target["dtype"]) == ("gpt2", "float32"):
-            outcomes[target["backend"]].append(target["outcome"])
-        else:
-            assert target["outcome"] == "not measured"
-    assert outcomes == {
-        "native": ["missed", "missed", "met", "missed", "missed", "not measured"],
-        "triton": ["met", "met", "met", "met", "not measured", "not measured"],
+    slow, unmeasured = ("lookahead", "native"), ("normalized", "triton")
+    benchmarks = [
+        timing
+        for timing in timings(parts, "bfloat16", lambda *key: 0.5 if key == slow else 1)
+        if (timing["extra_info"]["case"], timing["extra_info"]["contender"]) != unmeasured
+    ]
+    found = outcomes(parts, h100, tmp_path, benchmarks, "bfloat16")
+    assert {rival for rival, outcome in found["native"].items() if outcome != "met"} == {
+        "copy",
+        "fused-sgd",
     }
-    assert "| missed: 2.00, lookahead | met: 1.00, plain |" in summary
-    assert "NVIDIA H100" in summary
-    assert report["backends"]["faster"] == "triton"
+    assert found["triton"]["clip+fused-sgd"] == "not measured"
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    # 18 bytes against 10, at half the rate.
+    assert "| fused-sgd | gpt2 bfloat16 | missed: 3.60 (at most 2.00), lookahead | met: " in text
+    assert "NVIDIA H100" in text
+    assert read_report(tmp_path)["backends"]["faster"] == "triton"

@@ -1,6 +1,7 @@
 """Builds, tests and times the GPU kernels, and writes a report. docs/gpu.md describes it."""
 
 import argparse
+import importlib.util
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import machine
 import stages
+import torch
 from running import Status, run_stages
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python tools/gpu_check", description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path("build/gpu_check"), help="default: %(default)s")
-    add("--minutes", type=float, default=7.5, help="for all stages together; default: %(default)s")
+    add("--minutes", type=float, default=9, help="for all stages together; default: %(default)s")
     add(
         "--stages",
         nargs="+",
@@ -50,6 +52,18 @@ def copy_checkout(target: Path) -> None:
             shutil.copy(ROOT / name, target)
 
 
+def prepare_environment(checkout: Path) -> None:
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ.pop("PYTEST_XDIST_WORKER", None)  # it would turn pytest-benchmark off
+    # First, so that the copy is imported and not an installed package.
+    paths = [checkout, checkout / "tools/gpu_check/plugin", os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
+    if not Path(importlib.util.cache_from_source(torch.__file__)).exists():
+        # As in a read-only image. Every process would compile all that it imports again.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(checkout / ".bytecode")
+
+
 def main() -> int:
     sys.path[1:1] = [str(ROOT), str(ROOT / "bench")]
     import report  # needs the checkout's package and its benchmark report
@@ -69,12 +83,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         checkout = Path(folder)
         copy_checkout(checkout)
-        os.environ.pop("TRITON_INTERPRET", None)
-        os.environ.pop("PYTEST_XDIST_WORKER", None)  # it would turn pytest-benchmark off
-        # First, so that the copy is imported and not an installed package.
-        paths = [folder, str(checkout / "tools/gpu_check/plugin"), os.environ.get("PYTHONPATH")]
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        chosen = [s for s in stages.plan(found) if s.name in ("build", *arguments.stages)]
+        prepare_environment(checkout)
+        chosen = [s for s in stages.plan(found, checkout) if s.name in ("build", *arguments.stages)]
         results = []
         deadline = start + 60 * arguments.minutes
         for result in run_stages(chosen, checkout, out / "stages.log", deadline):
@@ -83,7 +93,8 @@ def main() -> int:
             report.write(out, found, results)  # in case the run is cut short
 
     print(f"\n{report.write(out, found, results)}\nThe report is in {out}.")
-    return int(any(result.status in (Status.FAILED, Status.TIMED_OUT) for result in results))
+    outcomes = {result.status for result in results} - {Status.NOT_RUN}
+    return int(outcomes != {Status.PASSED})
 
 
 if __name__ == "__main__":

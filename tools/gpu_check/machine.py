@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+LIBRARIES = ("triton", "transformers", "accelerate", "lightning")
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -51,7 +53,7 @@ def describe(checkout: Path, use_gpu: bool) -> Machine:
         "commit": _ask(r"(\S+)", "git", "-C", str(checkout), "describe", "--always", "--dirty"),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "triton": _installed("triton"),
+        **{name: _installed(name) for name in LIBRARIES},
         "nvcc": _ask(r", V(\S+)", cuda_tool("nvcc") or "nvcc", "--version"),
         "driver": _ask(
             r"(\S+)", "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"

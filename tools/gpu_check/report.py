@@ -6,23 +6,28 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import profile_report
 import step_report
 import targets
 import update_report
 from machine import Machine
 from running import Result
-from stages import DTYPES, MODELS
+from stages import workloads
 
 from sgdhess_fused.update.backends import FUSED
 
+PRECISION_NOTE = "In bfloat16 the forward pass runs under autocast, and the weights stay in fp32."
+
 
 def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
-    """Returns the Markdown, less its tables of timings."""
+    """Returns the part of the Markdown that suits a terminal."""
     benchmarks = [benchmark for result in results for benchmark in result.benchmarks]
-    rows, steps = update_report.rows_of(benchmarks), step_report.rows_of(benchmarks)
+    steps, profiles = step_report.rows_of(benchmarks), profile_report.rows_of(benchmarks)
+    # Two stages may time the same update.
+    latest = {(r.model, r.dtype, r.case, r.contender): r for r in update_report.rows_of(benchmarks)}
+    rows = list(latest.values())
     backends = FUSED["cuda" if machine.gpu else "cpu"]
-    workloads = list(itertools.product(MODELS, DTYPES)) if machine.gpu else [("tiny", "float32")]
-    verdicts = targets.judge(rows, backends, workloads)
+    verdicts = targets.judge(rows, backends, *workloads(machine))
     ratio = targets.triton_over_native(rows)
     faster = None if ratio is None else "native" if ratio >= 1 else "triton"
 
@@ -33,25 +38,23 @@ def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
         "backends": {"auto_prefers": backends[0], "faster": faster, "triton_over_native": ratio},
         "update": list(map(asdict, rows)),
         "step": list(map(asdict, steps)),
+        "profile": list(map(asdict, profiles)),
     }
     (folder / "report.json").write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
 
     race = "The two backends were not both timed."
     if ratio is not None:
         race = f"Measured faster: **{faster}** (Triton's time over native's: {ratio:.3f})."
-    summary = "\n\n".join(
-        [
-            *_machine(machine),
-            *_stages(results),
-            *_targets(machine, verdicts),
-            "## Backends",
-            f"{race} `auto` prefers **{backends[0]}**.",
-        ]
-    )
-    timings = f"\n\n## The update\n\n{update_report.table(rows)}" if rows else ""
-    timings += f"\n\n## The whole step\n\n{step_report.table(steps)}" if steps else ""
-    (folder / "report.md").write_text(f"{summary}{timings}\n", encoding="utf-8")
-    return summary
+    summary = [*_machine(machine), *_stages(results)]
+    if steps:
+        summary += ["## The whole step", PRECISION_NOTE, step_report.table(steps)]
+    details = ["## The step by kernel", profile_report.table(profiles)] if profiles else []
+    if rows:
+        details += [*_targets(verdicts), "## Backends"]
+        details += [f"{race} `auto` prefers **{backends[0]}**."]
+        details += ["## The update", update_report.table(rows)]
+    (folder / "report.md").write_text("\n\n".join(summary + details) + "\n", encoding="utf-8")
+    return "\n\n".join(summary)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -75,19 +78,19 @@ def _stages(results: Sequence[Result]) -> list[str]:
     return ["## Stages", _table(("stage", "outcome", "seconds"), rows), *notes]
 
 
-def _targets(machine: Machine, verdicts: Sequence[targets.Verdict]) -> list[str]:
+def _targets(verdicts: Sequence[targets.Verdict]) -> list[str]:
     def cell(verdict: targets.Verdict) -> str:
-        case = verdict.worst_case
-        return f"{verdict.outcome}: {verdict.ratios[case]:.2f}, {case}" if case else verdict.outcome
+        if not verdict.comparisons:
+            return verdict.outcome
+        worst = verdict.comparisons[0]
+        return f"{verdict.outcome}: {worst.ratio:.2f} (at most {worst.bound:.2f}), {worst.case}"
 
     backends = list(dict.fromkeys(verdict.backend for verdict in verdicts))
-    lines = itertools.groupby(verdicts, lambda v: (v.target, v.bound, f"{v.model} {v.dtype}"))
+    lines = itertools.groupby(verdicts, lambda v: (v.rival, f"{v.model} {v.dtype}"))
     rows = [(*line, *map(cell, group)) for line, group in lines]
-    caveat = (
-        "" if "H100" in (machine.gpu or "") else " The bounds are for an H100; this is not one."
-    )
     return [
-        "## Targets",
-        f"Each cell has the worst ratio among the target's cases, and that case.{caveat}",
-        _table(("target", "bound", "weights", *backends), rows),
+        "## The update's targets",
+        "Each cell has our time over the rival's, in the case that fares worst. Its bound is the "
+        f"ratio of the bytes that the two move, at {targets.LEAST_RATE:.0%} of the rival's rate.",
+        _table(("rival", "weights", *backends), rows),
     ]

@@ -1,4 +1,4 @@
-"""Runs stages one after another, each in a process of its own and within its share of the time."""
+"""Runs stages one after another, each in a process of its own and within a time limit."""
 
 import contextlib
 import enum
@@ -20,7 +20,9 @@ GRACE_SECONDS = 8  # for an interrupted pytest to save what it has measured
 NOTED_LINES = re.compile(
     r"^(?:(?:FAILED|ERROR|SKIPPED) .*|=+ \w+ SUMMARY.*|\d+ \w+.* in \d.*)", re.M
 )
+ALL_SKIPPED = re.compile(r"^\d+ skipped.* in \d", re.M)  # pytest counts failures and passes first
 MOST_NOTES = 30
+OVERRUN = 2  # a stage may take this many times its expected time
 
 
 class Status(str, enum.Enum):
@@ -33,7 +35,7 @@ class Status(str, enum.Enum):
 @dataclass(frozen=True)
 class Stage:
     name: str
-    share: float  # of the time; what a stage leaves unused goes to those after it
+    seconds: float  # how long it is expected to take
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
     packages: tuple[str, ...] = ()  # it cannot run without these
@@ -59,25 +61,33 @@ def run_stages(
     signal.signal(signal.SIGINT, signal.default_int_handler)
     passed: set[str | None] = {None}
     for index, stage in enumerate(stages):
-        if reason := _obstacle(stage, passed):
+        left = deadline - time.monotonic()
+        if reason := _obstacle(stage, passed, left):
             yield Result(stage.name, Status.NOT_RUN, notes=[reason])
             continue
-        # Stages come in order of importance, so a later one's share counts for half.
-        later = sum(other.share for other in stages[index + 1 :] if not other.obstacle)
-        limit = (deadline - time.monotonic()) * stage.share / (stage.share + later / 2)
+        # Stages come in order of importance, so none is cut short for a later one's sake.
+        # Time to spare stretches every limit alike.
+        needed = sum(other.seconds for other in stages[index:] if not other.obstacle)
+        limit = min(left, OVERRUN * stage.seconds * max(1, left / needed))
         result = _run(stage, folder, log, limit)
         if result.status is Status.PASSED:
             passed.add(stage.name)
         yield result
 
 
-def _obstacle(stage: Stage, passed: set[str | None]) -> str | None:
+def _obstacle(stage: Stage, passed: set[str | None], left: float) -> str | None:
     missing = [p for p in stage.packages if not importlib.util.find_spec(p.replace("-", "_"))]
     if missing:
         return f"pip install {' '.join(missing)}"
-    if stage.obstacle or stage.after in passed:
+    if stage.obstacle:
         return stage.obstacle
-    return f"it needs the {stage.after} stage to pass"
+    if stage.after not in passed:
+        return f"it needs the {stage.after} stage to pass"
+    if left < stage.seconds:
+        return (
+            f"it needs about {stage.seconds:.0f} s. Raise --minutes, or run --stages {stage.name}"
+        )
+    return None
 
 
 def _run(stage: Stage, folder: Path, log: Path, limit: float) -> Result:
@@ -104,6 +114,8 @@ def _run(stage: Stage, folder: Path, log: Path, limit: float) -> Result:
     notes = NOTED_LINES.findall(output)[-MOST_NOTES:]
     if status is Status.TIMED_OUT:
         notes.append(f"Stopped after {limit:.0f} s. Raise --minutes, or choose fewer --stages.")
+    elif status is Status.PASSED and ALL_SKIPPED.search(output):
+        status = Status.NOT_RUN
     elif status is Status.FAILED and stage.refusal and stage.refusal in output:
         status, notes = Status.NOT_RUN, [stage.refusal]
     elif status is Status.FAILED and not any(n.startswith(("FAILED", "ERROR")) for n in notes):

@@ -1,83 +1,73 @@
-"""The targets for an H100, as ratios between timings of one run, and the race between backends."""
+"""The update's targets, as ratios between timings of one run, and the race between backends.
 
+The update is bound by memory. So each target is to move bytes nearly as fast as a rival does, and
+its bound on our time follows from the bytes that the two must move in that case and dtype.
+"""
+
+import itertools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Row = Any  # bench/update_report.py has it
-COMPARISONS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le}
+LEAST_RATE = 0.9  # of the rival's bytes a second
 PLAIN_CASES = ("plain", "adaptive", "corrected", "lookahead")
 NORM_CASES = ("clipped", "normalized")
+CASES = (*PLAIN_CASES, *NORM_CASES, "adam")
+# Contenders of bench/test_update.py, and the cases in which ours is held against each.
+RIVALS = {
+    "copy": CASES,
+    "fused-sgd": PLAIN_CASES,
+    "clip+fused-sgd": NORM_CASES,
+    "fused-adamw": ("adam",),
+    "foreach": ("plain", "adaptive", *NORM_CASES),
+    "compiled-foreach": ("plain", "clipped"),
+}
 
 
 @dataclass(frozen=True)
-class Target:
-    name: str
-    cases: tuple[str, ...]
-    comparison: str
+class Comparison:
+    case: str
+    ratio: float  # our time over the rival's
     bound: float
-    rival: str | None = None  # the ratio is its time over ours
-    field: str = ""  # or else the ratio is this field of our row
-
-
-TARGETS = (
-    Target("share of copy bandwidth", (*PLAIN_CASES, *NORM_CASES), "≥", 0.9, field="copy_share"),
-    Target("time over fused SGD's", PLAIN_CASES, "≤", 1.2, field="ratio"),
-    Target("speed-up on clip_grad_norm_ + fused SGD", NORM_CASES, ">", 1, "clip+fused-sgd"),
-    Target("speed-up on _foreach", ("plain", "adaptive", *NORM_CASES), "≥", 2, "foreach"),
-    Target("speed-up on compiled _foreach", ("plain", "clipped"), ">", 1, "compiled-foreach"),
-    Target("time over fused AdamW's", ("adam",), "≤", 1.1, field="ratio"),
-)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    target: str
-    bound: str
-    backend: str
+    rival: str
     model: str
     dtype: str
-    ratios: dict[str, float | None]  # by case; None where it was not measured
-    worst_case: str | None
+    backend: str
     outcome: str
+    comparisons: list[Comparison]  # of the cases that were measured, the worst first
 
 
 def judge(
-    rows: Sequence[Row], backends: Sequence[str], workloads: Sequence[tuple[str, str]]
+    rows: Sequence[Row], backends: Sequence[str], models: Sequence[str], dtypes: Sequence[str]
 ) -> list[Verdict]:
     """A target is met only if all of its cases were measured and meet it."""
     verdicts = []
-    for target in TARGETS:
-        meets = COMPARISONS[target.comparison]
-        for workload in workloads:
-            timed = {(r.case, r.contender): r for r in rows if (r.model, r.dtype) == workload}
-            for backend in backends:
-                ratios = {case: _ratio(target, timed, case, backend) for case in target.cases}
-                known = {case: ratio for case, ratio in ratios.items() if ratio is not None}
-                pick = max if target.comparison == "≤" else min
-                worst = pick(known, key=known.__getitem__) if known else None
-                outcome = "met" if len(known) == len(ratios) else "not measured"
-                if worst and not meets(known[worst], target.bound):
-                    outcome = "missed"
-                bound = f"{target.comparison} {target.bound:g}"
-                verdicts.append(
-                    Verdict(target.name, bound, backend, *workload, ratios, worst, outcome)
-                )
+    for rival, model, dtype, backend in itertools.product(RIVALS, models, dtypes, backends):
+        timed = {(r.case, r.contender): r for r in rows if (r.model, r.dtype) == (model, dtype)}
+        comparisons = [
+            _compare(ours, theirs)
+            for case in RIVALS[rival]
+            if (ours := timed.get((case, backend)))
+            and (theirs := timed.get((case, rival)) or timed.get(("baseline", rival)))
+        ]
+        comparisons.sort(key=lambda each: each.ratio / each.bound, reverse=True)
+        outcome = "met" if len(comparisons) == len(RIVALS[rival]) else "not measured"
+        if any(each.ratio > each.bound for each in comparisons):
+            outcome = "missed"
+        verdicts.append(Verdict(rival, model, dtype, backend, outcome, comparisons))
     return verdicts
 
 
-def _ratio(
-    target: Target, timed: dict[tuple[str, str], Row], case: str, backend: str
-) -> float | None:
-    ours = timed.get((case, backend))
-    if ours is None:
-        return None
-    if target.rival is None:
-        return getattr(ours, target.field)
-    rival = timed.get((case, target.rival)) or timed.get(("baseline", target.rival))
-    return rival.seconds / ours.seconds if rival else None
+def _compare(ours: Row, theirs: Row) -> Comparison:
+    # A baseline was also timed between our rounds, which cancels drift.
+    ratio = ours.ratio if theirs.contender == ours.baseline else ours.seconds / theirs.seconds
+    return Comparison(ours.case, ratio, ours.bytes_moved / theirs.bytes_moved / LEAST_RATE)
 
 
 def triton_over_native(rows: Sequence[Row]) -> float | None:

@@ -13,13 +13,16 @@ OPTIONAL = {
         "build",
         "hypothesis",
         "lightning",
+        "matplotlib",
         "numpy",
         "peft",
+        "sacrebleu",
+        "sentencepiece",
         "tqdm",
         "transformers",
         "triton",
     )
-} | {"sklearn": "scikit-learn", "pytorch_optimizer": "pytorch-optimizer"}
+} | {"PIL": "pillow", "sklearn": "scikit-learn", "pytorch_optimizer": "pytorch-optimizer"}
 
 
 def pytest_configure(config: pytest.Config) -> None:

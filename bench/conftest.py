@@ -31,8 +31,14 @@ RESULTS = pytest.StashKey[list]()
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    outcome = yield
     benchmark = item.funcargs.get("benchmark")
+    try:
+        outcome = yield
+    except KeyboardInterrupt:
+        if benchmark is not None:
+            # Saving one that has no rounds yet would fail, and lose all the others.
+            benchmark.has_error = True
+        raise
     if benchmark is not None and benchmark.stats is not None:
         item.config.stash.setdefault(RESULTS, []).append(
             benchmark.stats.as_dict(include_data=False)

@@ -147,6 +147,21 @@ finally:
     assert (after.status.value, after.benchmarks) == ("passed", [])
 
 
+def test_an_interrupt_in_a_first_round_spares_the_earlier_benchmarks(parts, run, tmp_path):
+    (tmp_path / "test_cut_short.py").write_text(
+        "def interrupt():\n"
+        "    raise KeyboardInterrupt\n"
+        "def test_first(benchmark):\n"
+        "    benchmark.pedantic(int)\n"
+        "def test_second(benchmark):\n"
+        "    benchmark.pedantic(interrupt)\n"
+    )
+    saving = f"--benchmark-json={parts.running.BENCHMARK_FILE}"
+    command = [sys.executable, "-m", "pytest", "-p", "conftest", saving]
+    [result] = run(parts.running.Stage("cut", 30, command, {"PYTHONPATH": str(ROOT / "bench")}))
+    assert [benchmark["name"] for benchmark in result.benchmarks] == ["test_first"]
+
+
 def test_only_an_optional_library_may_be_missing(parts, run, tmp_path):
     (tmp_path / "conftest.py").write_text(
         "import sys\n"

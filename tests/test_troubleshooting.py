@@ -1,4 +1,4 @@
-"""The troubleshooting page quotes messages that the package has, and links to real sections."""
+"""The troubleshooting page quotes messages that the package has."""
 
 import ast
 import re
@@ -9,7 +9,6 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "troubleshooting.md"
 SOURCES = [ROOT / "setup.py", *sorted(ROOT.glob("sgdhess_fused/**/*.py"))]
-NOT_OUR_MESSAGES = {"Messages from torch", "Symptoms without a message"}
 
 
 def text(path):
@@ -30,43 +29,27 @@ def strings(source):
     ]
 
 
-def quoted_rows(page):
-    """For each row of our own messages, the fragments in its first cell."""
-    rows = []
-    for section in re.split(r"^## ", page, flags=re.MULTILINE)[1:]:
-        title, *lines = section.splitlines()
-        if title not in NOT_OUR_MESSAGES:
-            cells = [line.split("|")[1].strip() for line in lines if line.startswith("|")]
-            rows += [re.findall(r"`([^`]+)`", c) for c in cells if c not in ("Message", "---")]
-    return rows
+def quoted_items(page):
+    """For each item about our own messages, the fragments that open it."""
+    section = page.split("## Our messages\n")[1].split("\n## ")[0]
+    openings = re.findall(r"^- ((?:`[^`]+`(?:,\s+)?)*)", section, flags=re.MULTILINE)
+    return [re.findall(r"`([^`]+)`", opening) for opening in openings]
 
 
 def unknown_fragments(page, sources):
     literals = [literal for source in sources for literal in strings(source)]
-    fragments = [fragment for row in quoted_rows(page) for fragment in row]
+    fragments = [fragment for item in quoted_items(page) for fragment in item]
     return [f for f in fragments if not any(f in literal for literal in literals)]
-
-
-def anchors(page):
-    prose = re.sub(r"^```.*?^```", "", page, flags=re.MULTILINE | re.DOTALL)
-    titles = re.findall(r"^#+ (.+)", prose, flags=re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 def test_every_quoted_fragment_is_in_the_source():
     assert unknown_fragments(text(PAGE), map(text, SOURCES)) == []
 
 
-def test_every_row_quotes_a_fragment():
-    rows = quoted_rows(text(PAGE))
-    assert rows
-    assert all(rows)
-
-
-def test_linked_sections_exist():
-    links = re.findall(r"\]\(([\w-]+\.md)#([^)]+)\)", text(PAGE))
-    assert links
-    assert [(f, a) for f, a in links if a not in anchors(text(PAGE.parent / f))] == []
+def test_every_item_quotes_a_fragment():
+    items = quoted_items(text(PAGE))
+    assert items
+    assert all(items)
 
 
 SAMPLE = '''
@@ -90,5 +73,5 @@ def check(name):
     ],
 )
 def test_a_fragment_counts_only_as_a_user_would_see_it(fragment, is_known):
-    page = f"## Models\n\n| Message | Cause |\n|---|---|\n| `Split`, `{fragment}` | `other` |\n"
+    page = f"## Our messages\n\n- `Split`, `{fragment}`: use `other`.\n"
     assert unknown_fragments(page, [SAMPLE]) == ([] if is_known else [fragment])

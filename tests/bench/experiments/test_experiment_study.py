@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -177,6 +178,42 @@ def test_bad_input_is_refused_before_anything_is_written(arguments, cause, tmp_p
     assert not Path("results").exists()
 
 
-def test_the_published_tables_are_those_of_the_published_data():
-    expected = report.page(report.read_studies(ROOT / "bench" / "results"))
-    assert (ROOT / "docs" / "results.md").read_text(encoding="utf-8") == expected
+def table_rows(markdown):
+    """Each row of each table, as a set of (column, cell)."""
+    rows = []
+    for table in re.findall(r"(?:^\|.*\n)+", markdown, flags=re.MULTILINE):
+        head, _, *body = [[c.strip() for c in line.split("|")[1:-1]] for line in table.splitlines()]
+        rows += [set(zip(head, cells, strict=True)) for cells in body]
+    return rows
+
+
+def misquoted(section, source):
+    """The rows and the "mean ± deviation" figures of `section` that `source` does not have."""
+    rows, figure = table_rows(source), re.compile(r"[−+]?\d[\d.]* ± [\d.]*\d")
+    wrong_rows = [row for row in table_rows(section) if not any(row <= full for full in rows)]
+    return wrong_rows + sorted(set(figure.findall(section)) - set(figure.findall(source)))
+
+
+def test_the_manual_quotes_the_published_data():
+    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+    sections = dict(part.split("\n", 1) for part in page.split("\n## "))
+    studies = report.read_studies(ROOT / "bench" / "results")
+    for name, data in studies.items():
+        section = sections[report.SECTIONS[data["experiment"]].title]
+        assert f"(plots/{name}.png)" in section
+        assert misquoted(section, report.page({name: data})) == []
+    assert {plot.stem for plot in (ROOT / "docs" / "plots").iterdir()} == set(studies)
+
+
+@pytest.mark.parametrize(
+    ("section", "is_right"),
+    [
+        ("| Name | Loss |\n|---|---|\n| a | 1.5 ± 0.1 |\nand 2.5 ± 0.2.", True),
+        ("| Name | Loss |\n|---|---|\n| a | 2.5 ± 0.2 |\n", False),
+        ("| Name | lr |\n|---|---|\n| a | 4 |\n", False),
+        ("It reaches −1.5 ± 0.1.", False),
+    ],
+)
+def test_a_quotation_may_leave_out_but_not_alter(section, is_right):
+    source = "| Name | lr | Loss |\n|---|---|---|\n| a | 3 | 1.5 ± 0.1 |\n| b | 4 | 2.5 ± 0.2 |\n"
+    assert (misquoted(section, source) == []) == is_right

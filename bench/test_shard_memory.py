@@ -1,6 +1,6 @@
 """Each rank's peak memory for an exact AdamHess step under shard().
 
-`pytest bench/test_shard_memory.py -s` prints the figures of docs/distributed.md.
+`pytest bench/test_shard_memory.py -s` prints the figures of docs/performance.md.
 """
 
 import collections

@@ -33,6 +33,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sgdhess_fused import shard
 
+pytestmark = pytest.mark.slow
+
 FORMS = {
     "sharded": StateDictOptions(),
     "flattened": StateDictOptions(flatten_optimizer_state_dict=True),

@@ -32,6 +32,8 @@ from torch.nn import functional
 
 from sgdhess_fused import checkpoint, twice_differentiable
 
+pytestmark = pytest.mark.slow
+
 HEAD_WIDTH = 2
 
 

@@ -15,6 +15,8 @@ import transformers
 from training import assert_identical, assert_same_weights, flat
 from two_processes import ON_CPU, torchrun
 
+pytestmark = pytest.mark.slow
+
 TEXT = "".join(f"{n} café, Ελληνικά, 日本語 and עברית.\n" for n in range(6))
 
 

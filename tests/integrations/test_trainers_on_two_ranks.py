@@ -17,6 +17,8 @@ from trainer_loops import LIBRARIES, Job, MixedInModule, by_hand, fit, reset_acc
 from training import assert_identical, assert_same_weights
 from two_processes import free_port, python
 
+pytestmark = pytest.mark.slow
+
 JOBS = {"part": Job("adam", every=3, clip=0.3, ranks=2), "adaptive": Job("adaptive", ranks=2)}
 LOOKAHEAD = Job(options={"lookahead": True}, ranks=2)
 

@@ -21,6 +21,8 @@ from experiments.summary import fitted_rates
 from experiments.tables import comparison_tables
 from experiments.tasks.characters import Characters
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[3]
 
 

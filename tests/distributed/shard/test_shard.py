@@ -34,6 +34,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sgdhess_fused import checkpoint, shard
 
+pytestmark = pytest.mark.slow
+
 
 @every_rule
 @pytest.mark.parametrize("backward", [corrected, drop_in])

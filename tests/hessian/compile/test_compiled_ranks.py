@@ -21,6 +21,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from sgdhess_fused import compile_loss, shard
 
+pytestmark = pytest.mark.slow
+
 
 def compiled(model, optimizer, loss_fn=squared_error):
     return compile_loss(model, loss_fn, optimizer, backend="eager")

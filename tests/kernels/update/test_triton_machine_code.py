@@ -15,9 +15,10 @@ import sgdhess_fused
 from sgdhess_fused.update.backends.fused import Sweep
 from sgdhess_fused.update.backends.table import Format
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
+SCRIPT = Path(__file__).with_name("triton_machine_code.py")
 TARGETS = ["sm_80", "sm_90", "gfx942"]
 FORMATS = [format.name for format in Format]
 NEVER = {"NORMALIZED": ["SINGLE"], "ADAM": ["ACCUMULATE", "APPLY"]}
@@ -42,7 +43,7 @@ def variants(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_machine_code(target):
-    reports = run_compiled(Path(__file__).with_name("triton_machine_code.py"), *variants(target))
+    reports = run_compiled(SCRIPT, *variants(target))
     assert [report["variant"] for report in reports] == variants(target)
     assert [report for report in reports if report["faults"]] == []
 
@@ -51,11 +52,19 @@ def test_machine_code(target):
 UNALIGNED = ("kernels/update/chunk.py", "tl.multiple_of(first, 16)", "first")
 RELAXED = ("kernels/update/sweep.py", 'sem="acq_rel"', 'sem="relaxed"')
 APPROXIMATE = ("kernels/update/tile.py", "tl.sqrt_rn(square)", "tl.sqrt(square)")
-FLUSHED = (
-    "update/backends/triton_launch.py",
-    "options = {",
-    'options = {"allow_flush_denorm": True,',
+# Triton 3.8's LLVM renamed the attribute that allow_flush_denorm sets, so plant it in the IR.
+FLUSH = (
+    '"denormal-fp-math-f32"="preserve-sign"'
+    if triton.__version__.startswith(("3.6.", "3.7."))
+    else "denormal_fpenv(float: preservesign)"
 )
+FLUSHING_BACKEND = f"""
+from triton.backends.amd.compiler import HIPBackend
+def flushing(source, *rest, make=HIPBackend.make_amdgcn):
+    return make(source.replace('"denormal-fp-math-f32"="ieee"', {FLUSH!r}), *rest)
+HIPBackend.make_amdgcn = staticmethod(flushing)
+"""
+FLUSHED = ("update/backends/triton_launch.py", "\nTHREADS = ", f"{FLUSHING_BACKEND}THREADS = ")
 CRAMPED = ("update/backends/triton_launch.py", '"maxnreg": 168', '"maxnreg": 32')
 LITERAL = (
     "kernels/update/scalars.py",
@@ -83,7 +92,8 @@ def test_planted_faults_are_found(variant, tmp_path):
         source = (package / name).read_text(encoding="utf-8")
         assert source.count(old) == 1
         (package / name).write_text(source.replace(old, new), encoding="utf-8")
+    # A cache of its own, since Triton's key does not cover every edit.
     [report] = run_compiled(
-        Path(__file__).with_name("triton_machine_code.py"), variant, PYTHONPATH=tmp_path
+        SCRIPT, variant, PYTHONPATH=tmp_path, TRITON_CACHE_DIR=tmp_path / "cache"
     )
     assert faults <= set(report["faults"])

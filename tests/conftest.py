@@ -30,7 +30,7 @@ def targets():
     marks = {
         ("reference", "cpu"): [],
         ("native", "cpu"): [],
-        ("triton", "cpu"): [needs_triton, interpreted],
+        ("triton", "cpu"): [needs_triton, interpreted, pytest.mark.slow],
         ("reference", "cuda"): [pytest.mark.gpu],
         ("native", "cuda"): [pytest.mark.gpu],
         ("triton", "cuda"): [pytest.mark.gpu, needs_triton, compiled],

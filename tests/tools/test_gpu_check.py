@@ -147,7 +147,10 @@ finally:
     assert (after.status.value, after.benchmarks) == ("passed", [])
 
 
-def test_an_interrupt_in_a_first_round_spares_the_earlier_benchmarks(parts, run, tmp_path):
+def test_an_interrupt_in_a_first_round_spares_the_earlier_benchmarks(
+    parts, run, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # as the command does
     (tmp_path / "test_cut_short.py").write_text(
         "def interrupt():\n"
         "    raise KeyboardInterrupt\n"

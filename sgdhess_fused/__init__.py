@@ -6,11 +6,13 @@ from sgdhess_fused import theory
 from sgdhess_fused.distributed.shard.model import shard
 from sgdhess_fused.hessian.checkpoint import checkpoint
 from sgdhess_fused.hessian.context import twice_differentiable
+from sgdhess_fused.hessian.function_hooks import register_second_derivative
 from sgdhess_fused.hessian.verify import HvpReport, verify_hvp
 from sgdhess_fused.optim.adam import AdamHess
 from sgdhess_fused.optim.adaptive import AdaptiveSGDHess
 from sgdhess_fused.optim.base import HessianOptimizer
 from sgdhess_fused.optim.compile_loss import compile_loss
+from sgdhess_fused.optim.nonfinite import NonfiniteTermError
 from sgdhess_fused.optim.normalized import NormalizedSGDHess
 from sgdhess_fused.optim.schedule import CubeRootSchedule
 from sgdhess_fused.optim.sgd import SGDHess
@@ -21,10 +23,12 @@ __all__ = [
     "CubeRootSchedule",
     "HessianOptimizer",
     "HvpReport",
+    "NonfiniteTermError",
     "NormalizedSGDHess",
     "SGDHess",
     "checkpoint",
     "compile_loss",
+    "register_second_derivative",
     "shard",
     "theory",
     "twice_differentiable",

@@ -4,7 +4,7 @@ import math
 import pickle
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from experiments.methods import METHODS
 from experiments.run import InputError, Run
 from experiments.schedules import schedule_for
 from experiments.tasks.task import Scores, Task, random_state
+from sgdhess_fused import NonfiniteTermError
 
 FORMAT = 1
 SAVE_EVERY_SECONDS = 30.0
@@ -72,7 +73,8 @@ class Training:
         observed = self.task.observe(self.model, self.optimizer, self.run, self.step)
         start = time.perf_counter()
         batch = tuple(part.to(self.task.device) for part in next(self.batches))
-        with self._blaming_options():
+        loss = math.nan  # a Hessian term that is not finite counts as divergence
+        with self._blaming_options(), suppress(NonfiniteTermError):
             loss = self.method.step(self.task, self.model, self.optimizer, batch).item()
         self.optimizer.zero_grad()
         if not isinstance(self.schedule, ReduceLROnPlateau):

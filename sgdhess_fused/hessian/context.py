@@ -1,6 +1,7 @@
 """`twice_differentiable()`: a forward pass that avoids what cannot be differentiated twice."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,6 @@ from sgdhess_fused.torch_private.autograd import (
     function_modes,
     next_sequence_number,
     sequence_number,
-    weight_norm,
 )
 
 # Where each takes `dropout_p`. A mode is off while it handles a call, so it never sees the
@@ -27,7 +27,7 @@ _DROPOUT_POSITION = {
     functional.multi_head_attention_forward: 10,
 }
 _RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
-_WATCHED = {*_DROPOUT_POSITION, *_RNNS, functional.hardsigmoid, weight_norm}
+_BACKWARD_PASSES = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
 
 @contextlib.contextmanager
@@ -48,8 +48,9 @@ def twice_differentiable() -> Iterator[None]:
         ...     loss.backward(create_graph=True)
         ...     optimizer.step()
     """
-    with _TwiceDifferentiable():
+    with _TwiceDifferentiable() as mode:
         yield
+    mode.prepare_new_nodes()
 
 
 def is_active() -> bool:
@@ -57,6 +58,20 @@ def is_active() -> bool:
 
 
 class _TwiceDifferentiable(TorchFunctionMode):
+    """Prepares the nodes made inside it at its end, or before a backward pass inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._first = None if torch.compiler.is_compiling() else next_sequence_number()
+        self._results: list[weakref.ref[Tensor]] = []
+
+    def prepare_new_nodes(self) -> None:
+        if (first := self._first) is not None:
+            alive, self._results = [result() for result in self._results], []
+            graph = Graph(alive, stop_at=lambda node: sequence_number(node) < first)
+            registry.prepare(graph, Stage.FORWARD)
+            self._first = next_sequence_number()
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -65,14 +80,18 @@ class _TwiceDifferentiable(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or func not in _WATCHED or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return func(*args, **kwargs)
-        first = next_sequence_number()
-        with _kernels_for(func, args, kwargs):
+        if func in _BACKWARD_PASSES:
+            self.prepare_new_nodes()
+        if func in _RNNS or func in _DROPOUT_POSITION:
+            with _kernels_for(func, args, kwargs):
+                result = func(*args, **kwargs)
+        else:
             result = func(*args, **kwargs)
-        outputs = [result] if isinstance(result, Tensor) else result
-        graph = Graph(outputs, stop_at=lambda node: sequence_number(node) < first)
-        registry.prepare(graph, Stage.FORWARD)
+        for output in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(output, Tensor):
+                self._results.append(weakref.ref(output))
         return result
 
 

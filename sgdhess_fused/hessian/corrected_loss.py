@@ -1,19 +1,23 @@
 """A node worth `loss` whose backward leaves g + c·H·d in `.grad`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from sgdhess_fused import devices
-from sgdhess_fused.distributed.dtensor import Ranks, is_sharded, local_operand, shard_count
+from sgdhess_fused.distributed.dtensor import Ranks, is_sharded, local, local_operand, shard_count
 from sgdhess_fused.hessian.derivatives import registry
 from sgdhess_fused.hessian.derivatives.entries import Stage
 from sgdhess_fused.hessian.derivatives.graph import Graph
-from sgdhess_fused.hessian.gradients import differentiable_gradients
-from sgdhess_fused.hessian.product import Tensors, all_finite, float16_product, product
-from sgdhess_fused.torch_private.autograd import gradient_hooks_muted
+from sgdhess_fused.hessian.gradients import differentiable_gradients, has_value, inner_pass
+from sgdhess_fused.hessian.linearity import refuse_nonlinear_use
+from sgdhess_fused.hessian.product import Tensors, float16_product, is_finite, product
+from sgdhess_fused.torch_private import node_types
+from sgdhess_fused.torch_private.autograd import saved
+from sgdhess_fused.torch_private.engine import is_scalar_node, tensors_retaining_grad
 from sgdhess_fused.torch_private.optim import foreach_norm
 
 NO_PARAMETER_USED = (
@@ -21,6 +25,15 @@ NO_PARAMETER_USED = (
     "Build the optimizer after wrapping, moving or replacing the model's parameters. "
     "Reentrant checkpointing hides them too: use sgdhess_fused.checkpoint."
 )
+
+
+class TermReport(NamedTuple):
+    """What one call has found out by the time its term is on its way into `.grad`."""
+
+    squared_norm: Tensor | None = None  # ‖∇loss‖², if needed
+    scalar_factors: Sequence[Tensor] = ()  # with it, tensors that the loss was multiplied by
+    grad_is_finite: Tensor | None = None  # ∇loss alone, if there is a term
+    singular_operators: Sequence[str] = ()  # those to suspect if the term is not finite
 
 
 class HessianTerm(Protocol):
@@ -47,8 +60,8 @@ class HessianTerm(Protocol):
     def begin_backward(self) -> None:
         """Raise if the term is no longer valid."""
 
-    def record(self, squared_norm: Tensor | None) -> None:
-        """The term is on its way into `.grad`; ‖∇loss‖² comes with it if needed."""
+    def record(self, report: TermReport) -> None:
+        """The term is on its way into `.grad`."""
 
 
 # From the upstream gradient to the gradients of the node's other inputs.
@@ -69,9 +82,15 @@ class CorrectedLoss(torch.autograd.Function):
         # Under create_graph=True this is just the loss: another optimizer may be asking.
         if torch.is_grad_enabled():
             return None, None, upstream, *[None] * ctx.count
-        ctx.term.begin_backward()
+        begin_backward(ctx, ctx.term)
         _ = ctx.saved_tensors  # raises, before the term is recorded, if the graph was freed
         return None, None, upstream, *ctx.extra_gradients(upstream)
+
+
+def begin_backward(node: Node, term: HessianTerm) -> None:
+    term.begin_backward()
+    if term.needs_hvp:
+        refuse_nonlinear_use(node, term.params)
 
 
 def check_loss(loss: object) -> None:
@@ -87,7 +106,7 @@ def corrected_loss(loss: Tensor, term: HessianTerm) -> Tensor:
     if frozen or not (term.needs_hvp or term.needs_squared_norm):
 
         def only_record(upstream: Tensor) -> Tensors:
-            term.record(None)
+            term.record(TermReport())
             return ()
 
         return CorrectedLoss.apply(term, only_record, loss)
@@ -103,9 +122,10 @@ def corrected_loss(loss: Tensor, term: HessianTerm) -> Tensor:
         and torch.get_autocast_dtype(loss.device.type) == torch.float16
     )
     # Sending c·d through the gradients' graph costs no extra pass, but it has one c for all, gives
-    # other optimizers' parameters a Hessian term too, and cannot be scaled apart from g.
-    has_other_leaves = len(leaves) > len(params)
-    if not (has_other_leaves or has_float16) and (coef := term.common_coef(params)) is not None:
+    # other leaves and retained gradients a Hessian term too, and cannot be scaled apart from g.
+    retained = {tensor.grad_fn for tensor in tensors_retaining_grad()}
+    has_others = len(leaves) > len(params) or bool(retained and retained & set(graph.nodes))
+    if not (has_others or has_float16) and (coef := term.common_coef(params)) is not None:
         return _with_hvp_in_same_pass(graph, params, term, coef)
     return _with_hvp_in_own_pass(graph, params, term, has_float16)
 
@@ -128,14 +148,14 @@ def _with_hvp_in_same_pass(
 ) -> Tensor:
     (loss,) = graph.outputs
     grads = differentiable_gradients(graph, params, values=term.needs_squared_norm)
-    squared_norm = gradient_squared_norm(grads, params, loss) if term.needs_squared_norm else None
+    report = _report(graph, term, grads, params)
     varying = [
         i for i, g in enumerate(grads) if term.needs_hvp and g is not None and g.requires_grad
     ]
 
     def backward(upstream: Tensor) -> Tensors:
         _refuse_unequal_factors(upstream, params, term)
-        term.record(squared_norm)
+        term.record(report)
         factor = _plain(upstream).to(devices.scalar_dtype(upstream.device))
         return term.displacements([params[i] for i in varying], factor * _on(coef, factor))
 
@@ -155,16 +175,15 @@ def _with_hvp_in_own_pass(
         with torch.enable_grad():
             values = term.needs_squared_norm or has_float16
             grads = differentiable_gradients(graph, params, seed, values=values)
-        squared_norm = None
-        if term.needs_squared_norm:
-            squared_norm = gradient_squared_norm(grads, params, loss)
-            squared_norm = squared_norm / _plain(seed).to(squared_norm).square()
+        report = _report(graph, term, grads, params)
+        if (squares := report.squared_norm) is not None:
+            report = report._replace(squared_norm=squares / _plain(seed).to(squares).square())
 
         hvps: Tensors = [None] * len(params)
         unscale = (_plain(upstream) != 0).float()
         if term.needs_hvp:
             steps = term.displacements(params, torch.ones_like(unscale))
-            with gradient_hooks_muted(params):  # they will see the sum
+            with inner_pass(params):
                 if has_float16 and any(d is not None for d in steps):
                     hvps, scale = float16_product(grads, params, steps)
                     unscale = unscale / scale.to(unscale.device)
@@ -175,10 +194,30 @@ def _with_hvp_in_own_pass(
             for hvp, coef in zip(hvps, term.coefs(params), strict=True)
         ]
         _refuse_float16_overflow(terms, hvps, upstream)
-        term.record(squared_norm)
+        term.record(report)
         return terms
 
     return CorrectedLoss.apply(term, backward, loss, *params)
+
+
+def _report(graph: Graph, term: HessianTerm, grads: Tensors, params: list[Tensor]) -> TermReport:
+    (loss,) = graph.outputs
+    report = TermReport()
+    if term.needs_squared_norm:
+        report = TermReport(gradient_squared_norm(grads, params, loss), _scalar_factors(loss))
+    if term.needs_hvp:
+        computed = [local(g) for g in (loss, *grads) if g is not None and has_value(g)]
+        report = report._replace(
+            grad_is_finite=is_finite(computed),
+            singular_operators=registry.singular_operators(graph),
+        )
+    return report
+
+
+def _scalar_factors(loss: Tensor) -> list[Tensor]:
+    products = Graph([loss], stop_at=lambda node: not is_scalar_node(node)).of_type(node_types.MUL)
+    factors = [saved(node, "other")[0] for node in products if is_scalar_node(node)]
+    return [factor for factor in factors if factor is not None and not factor.requires_grad]
 
 
 def gradient_squared_norm(grads: Tensors, params: Sequence[Tensor], like: Tensor) -> Tensor:
@@ -217,7 +256,7 @@ def _refuse_float16_overflow(terms: Tensors, hvps: Tensors, upstream: Tensor) ->
     if not narrow or devices.is_capturing():
         return
     # While there is a loss scale to lower, GradScaler will see the overflow and lower it.
-    if not all_finite(narrow) and all_finite(hvps) and _plain(upstream).abs() <= 1:
+    if not is_finite(narrow) and is_finite(hvps) and _plain(upstream).abs() <= 1:
         raise RuntimeError(
             "c·H·d is too large for an fp16 .grad. c grows as the gradient's weight in m "
             "falls, as it does in AdaptiveSGDHess when lr nears 0. Use bf16 or fp32 weights, or "

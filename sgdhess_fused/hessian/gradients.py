@@ -1,7 +1,7 @@
 """Gradients whose own derivative is exact, or an error that says why it would not be."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from sgdhess_fused.hessian.derivatives import dtensor, fast_path, registry
 from sgdhess_fused.hessian.derivatives.entries import Gradients, Stage
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private.autograd import gradient_hooks_muted
+from sgdhess_fused.torch_private.engine import tensors_retaining_grad
 
 
 def differentiable_gradients(
@@ -29,11 +30,33 @@ def differentiable_gradients(
     graph = loss if isinstance(loss, Graph) else Graph([loss] if isinstance(loss, Tensor) else loss)
     params, skip = list(params), registry.OPAQUE if allow_opaque else ()
     registry.prepare(graph, Stage.LOSS, skip=skip)
-    # A parameter's hook sees the gradient that reaches `.grad`. Run here too, it would act twice.
-    with autocast_disabled([*graph.outputs, *params]), gradient_hooks_muted(params):
+    with autocast_disabled([*graph.outputs, *params]), inner_pass(params):
         grads = fast_path.gradients(graph, params, seed, values=values)
     registry.prepare(Graph(grads), Stage.GRADIENT, skip=skip)
     return grads
+
+
+def has_value(grad: Tensor) -> bool:
+    """False for what `values=False` leaves in place of a gradient: one NaN, expanded."""
+    return grad.ndim == 0 or grad.layout != torch.strided or any(grad.stride())
+
+
+@contextlib.contextmanager
+def inner_pass(params: Sequence[Tensor]) -> Iterator[None]:
+    """For a backward pass of ours, which the user's hooks and retained gradients must not see.
+
+    A parameter that was frozen after the forward pass still moved, so it takes part.
+    """
+    retained = [(tensor, tensor.grad) for tensor in tensors_retaining_grad()]
+    frozen = [param.requires_grad_() for param in params if not param.requires_grad]
+    try:
+        with gradient_hooks_muted(params):
+            yield
+    finally:
+        for param in frozen:
+            param.requires_grad_(False)
+        for tensor, grad in retained:
+            tensor.grad = grad
 
 
 def drop_in_graph(grads: Iterable[Tensor | None]) -> Graph:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from sgdhess_fused import devices
 from sgdhess_fused.distributed.dtensor import Ranks, local
-from sgdhess_fused.hessian.gradients import autocast_disabled, drop_in_graph
+from sgdhess_fused.hessian.derivatives.graph import Graph
+from sgdhess_fused.hessian.gradients import autocast_disabled, inner_pass
+from sgdhess_fused.torch_private.optim import foreach_norm
 
 Tensors = Sequence[Tensor | None]
 
@@ -63,14 +65,22 @@ def scaled(tensors: Tensors, factor: Tensor) -> list[Tensor | None]:
 
 
 def drop_in_product(
-    grads: Tensors, params: Sequence[Tensor], directions: Tensors, loss_scale: Tensor | None
+    graph: Graph,
+    grads: Tensors,
+    params: Sequence[Tensor],
+    directions: Tensors,
+    loss_scale: Tensor | None,
 ) -> tuple[list[Tensor | None], Tensor | None]:
-    """H·d after `backward(create_graph=True)`, and how many times too large it is."""
-    graph = drop_in_graph(grads)
+    """H·d through the `drop_in_graph` of `grads`, and how many times too large it is."""
     if all(d is None for d in directions):
         return [None] * len(params), None
     _refuse_replaced_gradients(grads, params, directions, graph.leaves)
-    with _explaining_a_spent_graph():
+    with (
+        _explaining_a_spent_graph(),
+        inner_pass(
+            [p for p, g in zip(params, grads, strict=True) if g is not None and g.requires_grad]
+        ),
+    ):
         if graph.has_float16:
             hvps, factor = float16_product(grads, params, directions)
         elif loss_scale is None:
@@ -93,14 +103,21 @@ def float16_product(
     can_wait = not devices.is_capturing()
     for retries_left in reversed(range(RETRIES + 1 if can_wait else 1)):
         hvps = product(grads, params, scaled(directions, factor), retain_graph=True)
-        if not retries_left or all_finite(hvps) or not all_finite(grads):
+        if not retries_left or is_finite(hvps) or not is_finite(grads):
             break
         factor = factor * RETRY_FACTOR
     return hvps, factor
 
 
-def all_finite(tensors: Tensors) -> bool:
-    return bool(largest_magnitude(tensors).isfinite())
+def is_finite(tensors: Tensors) -> Tensor:
+    """Whether all elements on all ranks are. On a GPU it stays there."""
+    present = [t.detach() for t in tensors if t is not None]
+    present = [t.coalesce().values() if t.is_sparse else t for t in present]
+    # A CPU sums squares several times faster than it finds a maximum, but they may overflow.
+    on_cpu = present and all(type(t) is Tensor and t.is_cpu for t in present)
+    if on_cpu and (finite := torch.stack(foreach_norm(present, 2, None)).isfinite().all()):
+        return finite
+    return largest_magnitude(present).isfinite()
 
 
 def _refuse_replaced_gradients(

@@ -134,8 +134,7 @@ def report_skipped_steps(wrapper: AcceleratedOptimizer) -> RemovableHandle:
     """
 
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        _, found_inf = optimizer._scaler_inputs()
-        if found_inf is not None and found_inf.item():
+        if (scaler := optimizer._calling_scaler()) is not None and scaler.found_inf.item():
             wrapper._accelerate_step_called = False
 
     return unwrapped(wrapper).register_step_post_hook(after_step)

@@ -110,6 +110,10 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
         except (ValueError, RuntimeError):
             self.param_groups.pop()
             raise
+        self._watch(self.param_groups[-1:])
+
+    def _watch(self, groups: list[dict[str, Any]]) -> None:
+        self._corrector.watch([p for g in groups if not g["lookahead"] for p in g["params"]])
 
     def _check_new_group(self, first: dict[str, Any]) -> None:
         group, name = self.param_groups[-1], checks.namer(self.param_groups)
@@ -213,8 +217,9 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
             hvps: H·d for `displacements()`, in that order, with no loss scale; None for zero.
 
         Raises:
-            RuntimeError: the step needs h and got none, or got it in two ways.
-            ValueError, TypeError: an option, a gradient or `hvps` does not fit. Like the other,
+            RuntimeError: the step needs h and got none, got it in two ways, or cannot have it
+                exactly. `NonfiniteTermError` if the h that the package computed is not finite.
+            ValueError, TypeError: an option, a gradient or `hvps` does not fit. Like the others,
                 it comes before any weight or state changes.
 
         Example:
@@ -254,7 +259,7 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
         if has_graph:
             checks.check_operands(params, grads, given, checks.namer(self.param_groups))
 
-        grad_scale, found_inf = self._scaler_inputs()
+        scaler = self._calling_scaler()
         may_be_state_init = self._may_be_state_init(groups)
         term = self._corrector.step_term(
             inputs,
@@ -263,12 +268,13 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
             given=hvps is not None,
             lookahead=bool(first["lookahead"]),
             may_be_state_init=may_be_state_init is not None,
-            grad_scale=grad_scale,
-            found_inf=found_inf,
+            skip_nonfinite=bool(first["skip_nonfinite"]),
+            scaler=scaler,
         )
+        grad_scale, found_inf = scaler or (None, term.must_skip)
         products = given if term.hvps is None else term.hvps
         # GradScaler has looked at .grad alone.
-        has_unchecked_hvps = found_inf is not None and any(h is not None for h in products)
+        has_unchecked_hvps = scaler is not None and any(h is not None for h in products)
         step = Step(
             self.rule,
             groups,
@@ -436,3 +442,4 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
         self._start(state.pop("skips", 0))
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # torch has just added it; it is no option here
+        self._watch(self.param_groups)

@@ -12,13 +12,18 @@ from torch import Tensor
 
 from sgdhess_fused.devices import scalar_dtype
 from sgdhess_fused.distributed import wrappers
-from sgdhess_fused.hessian.corrected_loss import HessianTerm, check_loss, corrected_loss
-from sgdhess_fused.hessian.hidden_nodes import HiddenNodeSearch
-from sgdhess_fused.hessian.product import Tensors, drop_in_product
+from sgdhess_fused.distributed.dtensor import local
+from sgdhess_fused.hessian import function_hooks
+from sgdhess_fused.hessian.corrected_loss import HessianTerm, TermReport, check_loss, corrected_loss
+from sgdhess_fused.hessian.derivatives.registry import singular_operators
+from sgdhess_fused.hessian.gradients import drop_in_graph
+from sgdhess_fused.hessian.product import Tensors, drop_in_product, is_finite
 from sgdhess_fused.optim import hvp_source
+from sgdhess_fused.optim.call_log import CallLog, Ticket
 from sgdhess_fused.optim.hvp_source import HvpSource
+from sgdhess_fused.optim.nonfinite import NonfiniteGuard
 from sgdhess_fused.optim.options import number
-from sgdhess_fused.torch_private.optim import profiler_range
+from sgdhess_fused.torch_private.optim import Scaler, profiler_range
 
 
 class CorrectionInputs(Protocol):
@@ -54,15 +59,19 @@ class StepTerm(NamedTuple):
     hvps: Tensors | None = None  # H·d, in the drop-in way
     hvp_scale: Tensor | None = None  # they are this many times too large
     squared_norm: Tensor | None = None  # the mean ‖∇loss‖² of the calls of correct(), if measured
+    must_skip: Tensor | None = None  # on a GPU, whether the term is not finite
 
 
 class Corrector:
     def __init__(self, *, measures_gradient_norm: bool = False) -> None:
         self.measures_gradient_norm = measures_gradient_norm
         self.steps = 0
-        self.pending: set[object] = set()  # calls whose loss is not yet backpropagated
-        self.arrived: list[tuple[object, Tensor | None]] = []  # each call's options and ‖∇loss‖²
-        self._hidden_nodes = HiddenNodeSearch()
+        self.log = CallLog()
+        self._guard = NonfiniteGuard()
+
+    def watch(self, params: Sequence[Tensor]) -> None:
+        """Call before any backward pass for parameters that may get the term in the drop-in way."""
+        function_hooks.watch(params)
 
     def correct(self, loss: Tensor, weight: float, inputs: CorrectionInputs) -> Tensor:
         """`loss`, with weight·c·H·d added to its gradient."""
@@ -71,19 +80,22 @@ class Corrector:
             number("weight", weight)
             return loss
         with profiler_range("correct"):
-            return self.correct_by(lambda term: corrected_loss(loss, term), weight, inputs)
+            return self.correct_by(lambda term: corrected_loss(loss, term), weight, inputs, loss)
 
     def correct_by(
-        self, build: Callable[[HessianTerm], Tensor], weight: float, inputs: CorrectionInputs
+        self,
+        build: Callable[[HessianTerm], Tensor],
+        weight: float,
+        inputs: CorrectionInputs,
+        loss: Tensor | None = None,
     ) -> Tensor:
         """As `correct`, for a corrected loss that `build` makes in its own way."""
-        call = _Call(self, number("weight", weight), inputs)
+        weight = number("weight", weight)
         wrappers.check_correct(inputs.params)
-        if self.arrived and all(param.grad is None for param in inputs.params):
-            self.arrived = []  # model.zero_grad() threw them away
-        loss = build(call)
-        self.pending.add(call.token)
-        return loss
+        ticket = self.log.open(inputs.params, loss)
+        corrected = build(_Call(self, ticket, weight, inputs))
+        self.log.expect(ticket)
+        return corrected
 
     def step_term(
         self,
@@ -93,80 +105,73 @@ class Corrector:
         has_graph: bool,
         given: bool = False,
         lookahead: bool = False,
+        skip_nonfinite: bool = False,
         may_be_state_init: bool = False,
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
+        scaler: Scaler | None = None,
     ) -> StepTerm:
         """Find this step's Hessian term, or raise. Nothing changes but the gradients' graph.
 
         Args:
             has_graph: some of `grads` require a gradient.
             given: the user supplied H·d.
+            skip_nonfinite: the optimizer skips a step that has inf or NaN in it.
             may_be_state_init: this may be torch.distributed.checkpoint's step to make state.
-            grad_scale, found_inf: as GradScaler hands them to `step`.
+            scaler: what a GradScaler has handed to `step`. It too skips such a step.
         """
-        corrected = bool(self.arrived or self.pending)
-        source = hvp_source.identify(corrected, lookahead, given, has_graph)
+        self._guard.raise_if_one_was_skipped()
+        source = hvp_source.identify(self.log.has_calls, lookahead, given, has_graph)
+        is_guarded = not skip_nonfinite and scaler is None
         if source is HvpSource.CORRECTED_LOSS:
-            return self._term_in_grads(inputs)
+            if self.log.check_gradients():
+                return self._term_in_grads(inputs, grads, scaler, is_guarded)
+            source = hvp_source.identify(False, lookahead, given, has_graph)
         if source in (HvpSource.GIVEN, HvpSource.LOOKAHEAD) or not inputs.needs_hvp:
             return StepTerm(source)
         params = inputs.params
         if not may_be_state_init:
             wrappers.check_term_from_backward(params)
         if source is HvpSource.DROP_IN:
-            return self._drop_in_term(inputs, grads, grad_scale, found_inf)
+            return self._drop_in_term(inputs, grads, scaler, is_guarded)
         if inputs.any_moved([p for p, g in zip(params, grads, strict=True) if g is not None]):
             wrappers.check_drop_in(params)  # DDP's buckets may have dropped the graph
             raise RuntimeError(hvp_source.NO_HESSIAN_TERM)
         return StepTerm(source)
 
     def zero_grad(self) -> None:
-        self.pending.clear()
-        self.arrived = []
+        self.log.clear()
 
     def end_step(self) -> None:
         """d has changed, so any corrected loss that is still to be backpropagated is stale."""
         self.zero_grad()
         self.steps += 1
 
-    def _term_in_grads(self, inputs: CorrectionInputs) -> StepTerm:
-        if self.pending:
-            raise RuntimeError(
-                "A loss that correct() returned was never backpropagated, so .grad lacks its "
-                "Hessian term. Call backward() on the result: optimizer.correct(loss).backward(). "
-                "To drop a batch call optimizer.zero_grad(), and evaluate under torch.no_grad()."
-            )
+    def _term_in_grads(
+        self, inputs: CorrectionInputs, grads: Tensors, scaler: Scaler | None, is_guarded: bool
+    ) -> StepTerm:
         options = inputs.options()
-        if any(then != options for then, _ in self.arrived):
+        if any(then != options for then, _ in self.log.arrived):
             raise RuntimeError(
                 "The groups or their options changed between correct() and step(), and .grad holds "
                 "the Hessian term for the old ones. Step schedulers after optimizer.step(), or set "
                 "options before correct()."
             )
-        if not self.measures_gradient_norm:
-            return StepTerm(HvpSource.CORRECTED_LOSS)
-        device = inputs.params[0].device
-        nothing = torch.full((), torch.nan, dtype=scalar_dtype(device), device=device)
-        norms = torch.stack([nothing, *(n.to(nothing) for _, n in self.arrived if n is not None)])
-        # A call that was not finite spoils .grad too. If the step goes on, the user has dropped or
-        # mended that gradient, and its norm must not stay in the sum for good.
-        finite = norms.isfinite()
-        total = torch.where(finite, norms, 0).sum()
-        mean = wrappers.mean_over_ranks(total, finite.sum(), inputs.params)
-        return StepTerm(HvpSource.CORRECTED_LOSS, squared_norm=mean)
+        reports = [report for _, report in self.log.arrived]
+        term = StepTerm(HvpSource.CORRECTED_LOSS)
+        flags = [report.grad_is_finite for report in reports if report.grad_is_finite is not None]
+        if flags and is_guarded:
+            operators = {name for report in reports for name in report.singular_operators}
+            must_skip = self._guard.check(grads, flags, operators, is_drop_in=False)
+            term = term._replace(must_skip=must_skip)
+        if self.measures_gradient_norm:
+            term = term._replace(squared_norm=_mean_squared_norm(reports, inputs.params, scaler))
+        return term
 
     def _drop_in_term(
-        self,
-        inputs: CorrectionInputs,
-        grads: Tensors,
-        grad_scale: Tensor | None,
-        found_inf: Tensor | None,
+        self, inputs: CorrectionInputs, grads: Tensors, scaler: Scaler | None, is_guarded: bool
     ) -> StepTerm:
         params = inputs.params
-        self._hidden_nodes.check(params)
         wrappers.check_drop_in(params)
-        if found_inf is not None and grad_scale is None:
+        if scaler is not None and scaler.grad_scale is None:
             raise RuntimeError(
                 "After scaler.unscale_(), the graph of backward(create_graph=True) still holds the "
                 "loss scale but the optimizer is no longer told it. Leave unscale_() out, or use "
@@ -174,19 +179,46 @@ class Corrector:
             )
         displacements = inputs.displacements(params)
         with profiler_range("product"):
-            hvps, scale = drop_in_product(grads, params, displacements, grad_scale)
-        return StepTerm(HvpSource.DROP_IN, hvps, scale)
+            graph, grad_scale = drop_in_graph(grads), scaler.grad_scale if scaler else None
+            hvps, scale = drop_in_product(graph, grads, params, displacements, grad_scale)
+        must_skip = None
+        if is_guarded and any(hvp is not None for hvp in hvps):
+            flags = [is_finite([None if grad is None else local(grad) for grad in grads])]
+            must_skip = self._guard.check(hvps, flags, singular_operators(graph), is_drop_in=True)
+        return StepTerm(HvpSource.DROP_IN, hvps, scale, must_skip=must_skip)
+
+
+def _mean_squared_norm(
+    reports: Sequence[TermReport], params: Sequence[Tensor], scaler: Scaler | None
+) -> Tensor:
+    device = params[0].device
+    norms = [torch.full((), torch.nan, dtype=scalar_dtype(device), device=device)]
+    for report in reports:
+        if report.squared_norm is not None:
+            norm = report.squared_norm.to(norms[0])
+            for factor in report.scalar_factors:  # as in correct(scaler.scale(loss))
+                if scaler is not None and scaler.is_scale(factor):
+                    norm = norm / factor.to(norm).square()
+                    break
+            norms.append(norm)
+    # A call that was not finite spoils .grad too. If the step goes on, the user has dropped or
+    # mended that gradient, and its norm must not stay in the sum for good.
+    stacked = torch.stack(norms)
+    finite = stacked.isfinite()
+    return wrappers.mean_over_ranks(torch.where(finite, stacked, 0).sum(), finite.sum(), params)
 
 
 class _Call:
     """The `HessianTerm` of one call of `correct`."""
 
-    def __init__(self, corrector: Corrector, weight: float, inputs: CorrectionInputs) -> None:
+    def __init__(
+        self, corrector: Corrector, ticket: Ticket, weight: float, inputs: CorrectionInputs
+    ) -> None:
         self.owner = self._corrector = corrector
         self.params, self.weight = inputs.params, weight
         self.needs_hvp = weight > 0 and inputs.needs_hvp
         self.needs_squared_norm = corrector.measures_gradient_norm
-        self.token = object()  # the corrector must not hold the call, which holds the corrector
+        self._ticket = ticket
         self._inputs, self._options, self._step = inputs, inputs.options(), corrector.steps
 
     def displacements(self, params: Sequence[Tensor], factor: Tensor) -> Tensors:
@@ -206,7 +238,7 @@ class _Call:
                 "This corrected loss is from before the last step() or load_state_dict(), so its "
                 "Hessian term is stale. Call backward() before step()."
             )
+        self._corrector.log.begin_backward(self._ticket, self.params)
 
-    def record(self, squared_norm: Tensor | None) -> None:
-        self._corrector.pending.discard(self.token)
-        self._corrector.arrived.append((self._options, squared_norm))
+    def record(self, report: TermReport) -> None:
+        self._corrector.log.arrived.append((self._options, report))

@@ -4,13 +4,11 @@ tests/torch_private/ pins each item.
 """
 
 import contextlib
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction, once_differentiable
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -20,10 +18,6 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten
 
 
 aten = torch.ops.aten
-# The function behind both of torch.nn's weight_norm interfaces.
-weight_norm = torch._weight_norm
-
-_ONCE_DIFFERENTIABLE_CODE = once_differentiable(lambda ctx: None).__code__
 
 
 def node_type(node: Node) -> str:
@@ -65,26 +59,6 @@ def signed(option: int) -> int:
 def has_padding_row(node: Any) -> bool:
     """Whether an embedding's node, or its gradient's, has a `padding_idx`."""
     return signed(node._saved_padding_idx) >= 0
-
-
-def is_python_function(node: Node) -> bool:
-    return isinstance(node, BackwardCFunction)
-
-
-def is_once_differentiable(node: Any) -> bool:
-    """Whether a Python Function's backward is marked so, under however many other decorators."""
-
-    def is_marker(function: Any) -> bool:
-        return getattr(function, "__code__", None) is _ONCE_DIFFERENTIABLE_CODE
-
-    return is_marker(inspect.unwrap(node._forward_cls.backward, stop=is_marker))
-
-
-def is_foreign_once_differentiable(node_class: Any) -> bool:
-    """The same for a type of node, if its Function was defined outside torch."""
-    function = getattr(node_class, "_forward_cls", None)
-    foreign = function is not None and not function.__module__.startswith("torch.")
-    return foreign and is_once_differentiable(node_class)
 
 
 def not_implemented_message(node: Any) -> str:

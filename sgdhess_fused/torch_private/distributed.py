@@ -4,10 +4,9 @@ tests/torch_private/test_private_distributed.py pins each item.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 ZERO_REDUNDANCY_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
@@ -56,8 +55,3 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 
 def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
     module._parameters = table
-
-
-def after_this_backward(callback: Callable[[], None]) -> None:
-    """From a node's hook: run `callback` when the pass ends. Its exceptions reach the caller."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)

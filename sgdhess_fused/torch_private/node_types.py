@@ -8,6 +8,16 @@ from typing import NamedTuple
 LEAF = "AccumulateGrad"
 TRANSPOSE = "TBackward0"
 CAST = "ToCopyBackward0"
+MUL = "MulBackward0"
+
+# By their nodes' names without "Backward" and its number.
+PRODUCTS = {"Mul", "Div", "Dot", "Mv", "Mm", "Bmm"}
+PIECEWISE_LINEAR = {
+    *("Abs", "Relu", "LeakyRelu", "Hardtanh", "Clamp", "ClampMin", "ClampMax", "NanToNum"),
+    *("Max", "Min", "Amax", "Amin", "Maximum", "Minimum", "Fmax", "Fmin", "Median", "Nansum"),
+}
+# Saved tensors that only say which elements pass.
+SELECTORS = {"condition", "mask", "index", "indices"}
 
 
 class Layer(NamedTuple):

@@ -1,8 +1,10 @@
 """Private APIs of torch.optim, torch.amp and torch.compile."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -51,17 +53,33 @@ class MetadataGuard:
         return self._guards.check(*[t for t in tensors if t is not None])
 
 
+class Scaler(NamedTuple):
+    """What a GradScaler hands to `step`."""
+
+    grad_scale: Tensor | None  # None after `unscale_`
+    found_inf: Tensor
+
+    def is_scale(self, factor: Tensor) -> bool:
+        """Within `step`: whether `factor` is the very tensor that `scaler.scale` multiplies by."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_globals is vars(torch.amp.grad_scaler) and "self" in frame.f_locals:
+                return factor is frame.f_locals["self"]._scale
+            frame = frame.f_back
+        return False
+
+
 class GradScalerSupport:
     """Makes GradScaler hand the scale and the overflow flag to `step`, not wait for the device."""
 
     _step_supports_amp_scaling = True
 
-    def _scaler_inputs(self) -> tuple[Tensor | None, Tensor | None]:
-        """The loss scale (None after `unscale_`) and the overflow flag, if a scaler is calling."""
+    def _calling_scaler(self) -> Scaler | None:
         found_inf = self.__dict__.get("found_inf")
-        if found_inf is not None:
-            found_inf = torch.as_tensor(found_inf)  # a plain 0 if no parameter has a gradient
-        return self.__dict__.get("grad_scale"), found_inf
+        if found_inf is None:
+            return None
+        # It is a plain 0 if no parameter has a gradient.
+        return Scaler(self.__dict__.get("grad_scale"), torch.as_tensor(found_inf))
 
     def _forget_scaler(self) -> None:
         """GradScaler cleans up only after a step that returns, and multiplies by what it finds."""

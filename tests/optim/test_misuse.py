@@ -94,7 +94,7 @@ def test_the_drop_in_way_finds_once_differentiable_at_the_end_of_the_loss():
 
     optimizer = build("plain", (model := network()).parameters())
     elsewhere = OnceSquare.apply(torch.ones(1, requires_grad=True))
-    train(model, optimizer, [0], loss_at=hidden)  # a first step needs no h
+    train(model, optimizer, [0])
     optimizer.zero_grad()
     hidden(model, 1).backward(create_graph=True)
     for _ in range(2):

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from sgdhess_fused.torch_private import autograd as private
-from sgdhess_fused.torch_private import node_types
+from sgdhess_fused.torch_private import functions, node_types
 
 NODE_CLASSES = torch._C._functions
 
@@ -66,7 +66,7 @@ def test_repairable_operator_exists(part):
 def test_kinds():
     x = leaf(3, 3)
     nodes = {
-        node_types.WEIGHT_NORM: private.weight_norm(x, leaf(3, 1), 0).grad_fn,
+        node_types.WEIGHT_NORM: torch._weight_norm(x, leaf(3, 1), 0).grad_fn,
         node_types.HARDSIGMOID: functional.hardsigmoid(x).grad_fn,
         node_types.EMBEDDING: torch.embedding(x, torch.tensor([0])).grad_fn,
         node_types.EMBEDDING_GRADIENT: gradient_node(
@@ -113,10 +113,10 @@ def test_padding_row(padding_idx, has):
 
 def test_custom_functions():
     plain, once = Double.apply(leaf(1)).grad_fn, OnceDouble.apply(leaf(1)).grad_fn
-    assert private.is_python_function(plain)
-    assert not private.is_python_function(leaf(1).sin().grad_fn)
-    assert private.is_once_differentiable(once)
-    assert not private.is_once_differentiable(plain)
+    assert functions.is_python_function(plain)
+    assert not functions.is_python_function(leaf(1).sin().grad_fn)
+    assert functions.is_once_differentiable(once)
+    assert not functions.is_once_differentiable(plain)
 
 
 def test_sequence_numbers():

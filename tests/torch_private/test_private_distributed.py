@@ -17,6 +17,7 @@ from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private import distributed as private
 from sgdhess_fused.torch_private import node_types
 from sgdhess_fused.torch_private.autograd import node_type, saved, signed
+from sgdhess_fused.torch_private.engine import after_this_backward
 
 
 @pytest.fixture
@@ -106,6 +107,6 @@ def test_a_callback_runs_last_and_its_error_reaches_the_caller():
 
     x = torch.ones((), requires_grad=True)
     y = 2 * x
-    y.grad_fn.register_hook(lambda *_: private.after_this_backward(callback))
+    y.grad_fn.register_hook(lambda *_: after_this_backward(callback))
     with pytest.raises(ValueError, match="gradient 2"):
         y.backward()

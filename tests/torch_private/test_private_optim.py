@@ -44,23 +44,25 @@ def test_foreach_operations():
     ],
 )
 @pytest.mark.parametrize("others", [[], [None]])
-def test_likeness_notices(change, others):
-    likeness = optim.MetadataGuard([torch.ones(2, 2), *others])
-    assert likeness.matches([torch.zeros(2, 2), *others])
-    assert not likeness.matches([change(torch.ones(2, 2)), *others])
-    assert not likeness.matches([torch.ones(2, 2), *others, None])
+def test_the_guard_notices(change, others):
+    guard = optim.MetadataGuard([torch.ones(2, 2), *others])
+    assert guard.matches([torch.zeros(2, 2), *others])
+    assert not guard.matches([change(torch.ones(2, 2)), *others])
+    assert not guard.matches([torch.ones(2, 2), *others, None])
 
 
 @pytest.mark.parametrize("unscaled", [False, True])
 def test_grad_scaler_hands_over_the_scale_and_the_overflow(unscaled):
     class Probe(optim.GradScalerSupport, torch.optim.SGD):
         def step(self):
-            return self._scaler_inputs()
+            called = self._calling_scaler()
+            return called and (*called, called.is_scale(factor), called.is_scale(factor.clone()))
 
     x = torch.ones(1, requires_grad=True)
     probe, scaler = Probe([x]), torch.amp.GradScaler("cpu", init_scale=8.0)
-    scaler.scale(x * torch.inf).backward()
+    factor = (loss := scaler.scale(x * torch.inf)).grad_fn._saved_other
+    loss.backward()
     if unscaled:
         scaler.unscale_(probe)
-    assert scaler.step(probe) == (None if unscaled else 8, 1)
-    assert probe.step() == (None, None)
+    assert scaler.step(probe) == (None if unscaled else 8, 1, True, False)
+    assert probe.step() is None

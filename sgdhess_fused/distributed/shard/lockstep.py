@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import Node
 
 from sgdhess_fused.distributed.dtensor import Ranks
-from sgdhess_fused.torch_private.distributed import after_this_backward
+from sgdhess_fused.torch_private.engine import after_this_backward
 
 _HOOKED = "sgdhess_fused.lockstep"
 # For each mesh, a checksum of the collectives since the last check.

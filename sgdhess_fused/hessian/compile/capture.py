@@ -26,10 +26,12 @@ from sgdhess_fused.hessian.compile.loss_graph import (
 from sgdhess_fused.hessian.corrected_loss import (
     NO_PARAMETER_USED,
     HessianTerm,
+    TermReport,
+    begin_backward,
     gradient_squared_norm,
     weighted_product,
 )
-from sgdhess_fused.hessian.product import Tensors, scaled
+from sgdhess_fused.hessian.product import Tensors, is_finite, scaled
 from sgdhess_fused.torch_private.compile import (
     Compiler,
     capture_error,
@@ -135,15 +137,24 @@ def _corrected_outputs(
 
     outputs, loss = results.outputs, results.outputs[graph.loss_index]
     grads = dict(zip(graph.facts.leaves, results.grads, strict=True))
-    squared_norm = None
+    report = TermReport()
     if term.needs_squared_norm:
         squared_norm = gradient_squared_norm([grads[i] for i in moved], used, loss)
+        report = TermReport(
+            squared_norm, [t for t in inputs if t.ndim == 0 and not t.requires_grad]
+        )
+    if term.needs_hvp:
+        # Where the graph gives only their sum, the loss must speak for its gradient.
+        report = report._replace(
+            grad_is_finite=is_finite([loss, *(results.grads if results.hvps else ())]),
+            singular_operators=graph.facts.singular_operators,
+        )
     if results.hvps:
         for i, hvp, c in zip(moved, results.hvps, term.coefs(used), strict=True):
             if (extra := weighted_product(hvp, c, one)) is not None:
                 grads[i] = extra.add_(grads[i])  # type: ignore[arg-type]
 
-    record = functools.partial(term.record, squared_norm)
+    record = functools.partial(term.record, report)
     for i in graph.facts.attached:
         if i == graph.loss_index:
             outputs[i] = _Precomputed.apply(term, record, loss, list(grads.values()), *leaves)
@@ -189,7 +200,7 @@ class _Precomputed(torch.autograd.Function):
                 "create_graph=True or another optimizer's correct(): its gradient has no graph",
                 "Call a plain backward() on its result",
             )
-        ctx.term.begin_backward()
+        begin_backward(ctx, ctx.term)
         grads = scaled(ctx.saved_tensors, upstream.reshape(()))
         ctx.record()
         return None, None, None, None, *grads

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
 from sgdhess_fused.hessian import forward_state
 from sgdhess_fused.hessian.context import twice_differentiable
-from sgdhess_fused.hessian.derivatives import attention, embedding
+from sgdhess_fused.hessian.derivatives import attention, embedding, registry
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.hessian.gradients import autocast_disabled, differentiable_gradients
 from sgdhess_fused.hessian.product import Tensors, product
@@ -66,6 +66,7 @@ class GraphFacts:
     leaves: list[int]  # the inputs that the loss has a gradient for
     attached: list[int]  # the outputs that would need a gradient
     has_long_attention: bool = False
+    singular_operators: Sequence[str] = ()
 
 
 class LossGraph:
@@ -115,6 +116,7 @@ class LossGraph:
             found = set(map(id, graph.leaves))
             facts.leaves.extend(i for i, t in enumerate(fakes) if id(t) in found)
             facts.attached.extend(i for i, t in enumerate(outputs) if t.requires_grad)
+            facts.singular_operators = registry.singular_operators(graph)
             facts.has_long_attention = any(
                 attention.key_count(node) > LONGEST_PLAIN_ATTENTION
                 for name in node_types.ATTENTION

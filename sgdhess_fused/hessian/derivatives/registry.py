@@ -28,7 +28,7 @@ from sgdhess_fused.hessian.derivatives.entries import (
 )
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private import node_types
-from sgdhess_fused.torch_private.autograd import is_python_function
+from sgdhess_fused.torch_private.functions import is_python_function
 
 # Stands for every torch.autograd.Function that has no row of its own.
 OTHER_FUNCTIONS = "<custom Function>"
@@ -60,6 +60,10 @@ def prepare(graph: Graph, stage: Stage, *, skip: Collection[str] = ()) -> None:
                     entry.apply(node)
 
 
+def singular_operators(graph: Graph) -> list[str]:
+    return []  # MERGE
+
+
 def fast_formulas(graph: Graph) -> dict[Node, Fast]:
     return {
         node: entry
@@ -86,9 +90,10 @@ register(node_types.VENDOR_RNN, Refusal(refusals.VENDOR_RNN))
 register(node_types.REENTRANT_CHECKPOINT, Refusal(refusals.REENTRANT_CHECKPOINT))
 register(node_types.WITHOUT_FORMULA, Refusal(refusals.without_formula, Stage.AFTER_BACKWARD))
 register(node_types.NOT_IMPLEMENTED, Refusal(refusals.not_implemented, Stage.AFTER_BACKWARD))
+register(custom_functions.REFUSED_GRADIENT, Refusal(custom_functions.mark_of, Stage.DROP_IN))
 register(
     OTHER_FUNCTIONS,
-    BackwardRefusal(custom_functions.opaque_backward),
+    BackwardRefusal(custom_functions.refusal),
     Refusal(custom_functions.once_differentiable, Stage.DROP_IN),
 )
 register(

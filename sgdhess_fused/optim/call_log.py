@@ -1,0 +1,143 @@
+"""Which calls of `correct()` have their Hessian term in `.grad`, and whether all of it is there.
+
+Users clear gradients through the model, which tells the optimizer nothing, and a backward pass can
+raise halfway. So each pass is followed to its end, and the next one looks at what it left.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from sgdhess_fused import devices
+from sgdhess_fused.distributed.dtensor import local
+from sgdhess_fused.hessian.corrected_loss import TermReport
+from sgdhess_fused.torch_private.autograd import version
+from sgdhess_fused.torch_private.engine import last_in_this_backward, this_backward
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A call whose corrected loss has not been backpropagated."""
+
+    outlived: bool = False  # a later call found no gradients: this batch may have been dropped
+    bypassed: bool = False  # the loss that went in was backpropagated
+
+    def note_backward(self, _: Any) -> None:
+        self.bypassed |= not torch.is_grad_enabled()
+
+
+class CallLog:
+    def __init__(self) -> None:
+        self._hooks: list[RemovableHandle] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self._pending: set[Ticket] = set()
+        self._forget_arrivals()
+
+    def _forget_arrivals(self) -> None:
+        self.arrived: list[tuple[object, TermReport]] = []  # each with its call's options
+        self._unfinished: set[int | None] = set()  # passes that carry a term and have not ended
+        self._last_pass: int | None = None
+        self._grads: list[tuple[Tensor, weakref.ref[Tensor]]] = []  # as the last pass left them
+        self._witnesses: list[tuple[Tensor, int]] = []  # two of those, with their versions
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def open(self, params: Sequence[Tensor], loss: Tensor | None) -> Ticket:
+        """For a new call. Once it has succeeded, pass the ticket to `expect`."""
+        self._notice_dropped(params)
+        if self._pending and all(param.grad is None for param in params):
+            for earlier in self._pending:
+                earlier.outlived = True
+        ticket = Ticket()
+        if loss is not None and loss.grad_fn is not None:
+            loss.grad_fn.register_prehook(ticket.note_backward)
+        return ticket
+
+    def expect(self, ticket: Ticket) -> None:
+        self._pending.add(ticket)
+
+    def begin_backward(self, ticket: Ticket, params: Sequence[Tensor]) -> None:
+        self._pending.discard(ticket)
+        self._follow_this_backward(params)
+        self._unfinished.add(this_backward())
+
+    def check_gradients(self) -> bool:
+        """Whether any call's term is in `.grad`. Raise if part of one is missing."""
+        if self._were_replaced():
+            self._forget_arrivals()
+        if self._unfinished - {this_backward()}:
+            raise RuntimeError(
+                "A backward pass through a corrected loss raised, so .grad holds only part of it. "
+                "Call optimizer.zero_grad(), and compute the step's gradients again."
+            )
+        if any(ticket.bypassed or not ticket.outlived for ticket in self._pending):
+            raise RuntimeError(
+                "A loss that correct() returned was never backpropagated, so .grad lacks its "
+                "Hessian term. Call backward() on the result: optimizer.correct(loss).backward(). "
+                "To drop a batch call optimizer.zero_grad(), and evaluate under torch.no_grad()."
+            )
+        return bool(self.arrived)
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self.arrived or self._pending or self._unfinished)
+
+    def _follow_this_backward(self, params: Sequence[Tensor]) -> None:
+        if (number := this_backward()) != self._last_pass:
+            self._notice_dropped(params)
+            self._last_pass = number
+            last_in_this_backward(lambda: self._note_gradients(number, params))
+
+    def _note_gradients(self, number: int | None, params: Sequence[Tensor]) -> None:
+        self._unfinished.discard(number)
+        if not self.arrived:
+            return
+        self._grads = [(p, weakref.ref(grad)) for p in params if (grad := p.grad) is not None]
+        trained = [p for p, _ in self._grads if p.requires_grad]
+        self._witnesses = [(p, version(p.grad)) for p in {*trained[:1], *trained[-1:]}]  # type: ignore[arg-type]
+
+        @unserializable_hook
+        def before_accumulating(_: Tensor) -> None:
+            self._follow_this_backward(params)
+
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._hooks = [param.register_hook(before_accumulating) for param, _ in self._witnesses]
+
+    def _notice_dropped(self, params: Sequence[Tensor]) -> None:
+        if not (self.arrived or self._unfinished):
+            return
+        if self._unfinished:  # nothing was noted of what the failed pass left
+            is_dropped = _are_zero([p.grad for p in params if p.grad is not None])
+        else:
+            is_dropped = all(p.grad is None for p in params) or self._were_replaced()
+        if is_dropped or self._were_zeroed():
+            self._forget_arrivals()
+
+    def _were_replaced(self) -> bool:
+        """Scaling gradients by hand replaces them too, but leaves none of them None."""
+        return any(param.grad is None for param, _ in self._witnesses) and not any(
+            param.grad is not None and param.grad is noted() for param, noted in self._grads
+        )
+
+    def _were_zeroed(self) -> bool:
+        """This waits for the device only if gradients were changed in place between two passes."""
+        grads = [p.grad for p, then in self._witnesses if p.grad is not None]
+        edited = [version(g) != then for g, (_, then) in zip(grads, self._witnesses, strict=False)]
+        return (
+            bool(edited)
+            and all(edited)
+            and any(local(g).numel() for g in grads)
+            and _are_zero(grads)
+        )
+
+
+def _are_zero(grads: Sequence[Tensor]) -> bool:
+    return not grads or not (devices.is_capturing() or any(local(grad).any() for grad in grads))

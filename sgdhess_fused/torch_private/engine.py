@@ -1,0 +1,72 @@
+"""What a running backward pass can find out about itself.
+
+tests/torch_private/test_private_engine.py pins each item.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, _engine_run_backward
+from torch.utils.weak import WeakIdKeyDictionary
+
+_retaining = WeakIdKeyDictionary()
+
+
+def this_backward() -> int | None:
+    """A number for the pass that is running on this thread, if one is."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """From a node or its hook: run `callback` if the pass ends well. It may raise to the caller."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def last_in_this_backward(callback: Callable[[], None]) -> None:
+    """Likewise, and after the callbacks that the rest of the pass will add, such as DDP's."""
+    after_this_backward(lambda: after_this_backward(callback))
+
+
+def backward_roots() -> list[Node]:
+    """Where the passes that are running started. A GPU's nodes run on another thread than that."""
+    roots = []
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            if frame.f_code is _engine_run_backward.__code__:
+                outputs = frame.f_locals["t_outputs"]
+                roots += [t.grad_fn if isinstance(t, Tensor) else t.node for t in outputs]
+            frame = frame.f_back
+    return [root for root in roots if root is not None]
+
+
+def saved_tensor_names(node: Node) -> set[str]:
+    """By the argument names in derivatives.yaml. They outlive the tensors."""
+    prefix = "_raw_saved_"
+    return {name.removeprefix(prefix) for name in dir(node) if name.startswith(prefix)}
+
+
+def is_scalar_node(node: Node) -> bool:
+    """Whether each output of the operation has one element."""
+    outputs = node._input_metadata  # type: ignore[attr-defined]
+    return all(not out.is_nested_tensor and set(out.shape) <= {1} for out in outputs)
+
+
+def tensors_retaining_grad() -> list[Tensor]:
+    """Those alive on which `retain_grad()` was called. Their nodes do not show it."""
+    return list(_retaining) if _retaining else []
+
+
+@functools.wraps(Tensor.retain_grad)
+def _retain_grad(tensor: Tensor, retain: Callable[[Tensor], None] = Tensor.retain_grad) -> None:
+    retain(tensor)
+    if not (torch.compiler.is_compiling() or tensor.is_leaf):
+        _retaining[tensor] = None
+
+
+Tensor.retain_grad = _retain_grad  # type: ignore[method-assign,assignment]

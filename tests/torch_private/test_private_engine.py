@@ -1,0 +1,71 @@
+"""Pins sgdhess_fused.torch_private.engine."""
+
+import concurrent.futures
+
+import pytest
+import torch
+
+from sgdhess_fused.torch_private import engine, node_types
+from sgdhess_fused.torch_private.autograd import node_type
+
+
+def leaf(*shape):
+    return torch.ones(shape, requires_grad=True)
+
+
+def test_each_pass_has_its_number():
+    x, numbers = leaf(), []
+    x.register_hook(lambda _: numbers.append(engine.this_backward()))
+    for _ in range(2):
+        x.sin().backward()
+    assert len(set(numbers) - {None}) == 2
+    assert engine.this_backward() is None
+
+
+def test_the_last_callback_follows_one_that_is_added_later():
+    x, order = leaf(), []
+    (y := x.sin()).register_hook(lambda _: engine.last_in_this_backward(lambda: order.append(2)))
+    x.register_hook(lambda _: engine.after_this_backward(lambda: order.append(1)))
+    y.backward()
+    assert order == [1, 2]
+
+
+@pytest.mark.parametrize("run", [lambda y, x: y.backward(), torch.autograd.grad])
+def test_another_thread_finds_the_roots(run):
+    x, found = leaf(), []
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        (y := x.sin()).register_hook(
+            lambda _: found.extend(pool.submit(engine.backward_roots).result())
+        )
+        run(z := y.cos(), x)
+    assert found == [z.grad_fn]
+    assert engine.backward_roots() == []
+
+
+def test_saved_names_and_scalar_nodes():
+    x = leaf(2)
+    assert engine.saved_tensor_names((x + x).grad_fn) == set()
+    assert engine.saved_tensor_names((x * x).grad_fn) == {"self", "other"}
+    assert node_type((x * x).grad_fn) == node_types.MUL
+    for selected in (x[[0]], x.where(x > 0, 0), x.masked_fill(x > 0, 0)):
+        assert engine.saved_tensor_names(selected.grad_fn) <= node_types.SELECTORS
+    assert [engine.is_scalar_node(t.grad_fn) for t in (x.sum(), x[:1], x.sin())] == [
+        True,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("name", sorted(node_types.PRODUCTS | node_types.PIECEWISE_LINEAR))
+def test_the_operators_exist(name):
+    assert any(hasattr(torch._C._functions, f"{name}Backward{n}") for n in range(2))
+
+
+def test_retain_grad_still_works_and_is_noted_while_the_tensor_lives():
+    (y := leaf().sin()).retain_grad()
+    y.backward()
+    assert y.grad == 1
+    identity = id(y)
+    assert identity in map(id, engine.tensors_retaining_grad())
+    del y
+    assert identity not in map(id, engine.tensors_retaining_grad())

@@ -48,6 +48,11 @@ def is_python_function(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
+def is_custom_function(node: Node) -> bool:
+    """In Python, or a torch::autograd::Function in C++."""
+    return is_python_function(node) or "CppNode<" in node.name()
+
+
 def function_of(node: Any) -> type[Function]:
     return node._forward_cls
 

@@ -41,8 +41,8 @@ def own_members(cls):
 
 
 def arguments(value):
-    """[name, kind, default] of each argument. A property has none."""
-    if isinstance(value, property):
+    """[name, kind, default] of each argument. A property or an exception has none."""
+    if isinstance(value, property) or (isinstance(value, type) and issubclass(value, Exception)):
         return []
     return [
         [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]

@@ -19,6 +19,7 @@ from torch.autograd.graph import Node
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
 from sgdhess_fused.hessian.derivatives import function_probe
 from sgdhess_fused.hessian.derivatives.entries import Gradients
+from sgdhess_fused.hessian.derivatives.refusals import REWRITE
 from sgdhess_fused.torch_private import functions
 from sgdhess_fused.torch_private.autograd import version
 
@@ -147,6 +148,8 @@ UNNAMED_MARKED = marked_once_differentiable("A custom Function's backward")
 
 
 def once_differentiable(node: Node) -> str | None:
+    if not functions.is_python_function(node):
+        return None
     is_marked = functions.is_once_differentiable(node) and record_of(type(node)).reference is None
     return marked_once_differentiable(node.name()) if is_marked else None
 
@@ -183,6 +186,8 @@ def has_passed(node: Node, grads: Gradients, incoming: Gradients) -> bool:
 
 def refusal(node: Node, grads: Gradients, incoming: Gradients) -> str | None:
     """Why the `grads` that `node` has just computed with a graph have no exact derivative."""
+    if not functions.is_python_function(node):
+        return _opaque(node.name(), REWRITE) if _is_opaque(grads, incoming) else None
     if is_ours(node):
         return None
     record, call = record_of(type(node)), call_of(node)
@@ -192,10 +197,7 @@ def refusal(node: Node, grads: Gradients, incoming: Gradients) -> str | None:
     if functions.is_once_differentiable(node):
         return marked_once_differentiable(name)
     if _is_opaque(grads, incoming):
-        return (
-            f"{name} computes its gradients outside autograd, so the Hessian term would miss it. "
-            f"{_REMEDY}"
-        )
+        return _opaque(name, _REMEDY)
     is_known = call is not None and record.reference is None
     if call is not None and is_known and call.pattern in record.verdicts:
         return record.verdicts[call.pattern]
@@ -212,6 +214,11 @@ def refusal(node: Node, grads: Gradients, incoming: Gradients) -> str | None:
     if call is not None and is_known and call.arguments is not None:
         record.verdicts[call.pattern] = reason
     return reason
+
+
+def _opaque(name: str, remedy: str) -> str:
+    cause = f"{name} computes its gradients outside autograd, so the Hessian term would miss it."
+    return f"{cause} {remedy}"
 
 
 def _is_opaque(grads: Gradients, incoming: Gradients) -> bool:

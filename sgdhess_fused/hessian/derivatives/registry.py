@@ -28,7 +28,7 @@ from sgdhess_fused.hessian.derivatives.entries import (
 )
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private import node_types
-from sgdhess_fused.torch_private.functions import is_python_function
+from sgdhess_fused.torch_private.functions import is_custom_function
 
 # Stands for every torch.autograd.Function that has no row of its own.
 OTHER_FUNCTIONS = "<custom Function>"
@@ -49,7 +49,7 @@ def prepare(graph: Graph, stage: Stage, *, skip: Collection[str] = ()) -> None:
     custom = [
         node
         for name, nodes in graph.by_type.items()
-        if name not in REGISTRY and is_python_function(nodes[0])
+        if name not in REGISTRY and is_custom_function(nodes[0])
         for node in nodes
     ]
     for name, entries in REGISTRY.items():

@@ -8,6 +8,8 @@ from typing import NamedTuple
 LEAF = "AccumulateGrad"
 TRANSPOSE = "TBackward0"
 CAST = "ToCopyBackward0"
+SUB, MUL, DIV, SUM = "SubBackward0", "MulBackward0", "DivBackward0", "SumBackward1"
+RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "CloneBackward0", CAST)
 
 
 class Layer(NamedTuple):
@@ -39,6 +41,100 @@ RELU = Layer("ReluBackward0", (0,), ("result",))
 LOG_SOFTMAX = Layer("LogSoftmaxBackward0", (0,), ("result",), ("dim",))
 
 
+class NormGradient(NamedTuple):
+    """The node of a norm's gradient, which a loss has in its graph if it holds that gradient."""
+
+    # The output's gradient, the input and the weight: where their gradients are, and their names,
+    # followed by that of 1/√(variance + ε).
+    slots: tuple[int, int, int]
+    tensors: tuple[str, str, str, str]
+    training_flag: str | None = None
+    is_batch_norm: bool = True
+
+
+_VENDOR_NORM_GRADIENT = NormGradient((1, 0, 2), ("grad_output", "input", "weight", "save_var"))
+NORM_GRADIENTS = {
+    "NativeLayerNormBackwardBackward0": NormGradient(
+        (0, 1, 4), ("grad_out", "input", "weight", "rstd"), is_batch_norm=False
+    ),
+    "NativeBatchNormBackwardBackward0": NormGradient(
+        (0, 1, 2), ("grad_out", "input", "weight", "save_invstd"), "train"
+    ),
+    "BatchNormBackwardBackward0": NormGradient(
+        (0, 1, 2), ("grad_out", "input", "weight", "save_var"), "update"
+    ),
+    "CudnnBatchNormBackwardBackward0": _VENDOR_NORM_GRADIENT,
+    "MiopenBatchNormBackwardBackward0": _VENDOR_NORM_GRADIENT,
+}
+NORM_LAYERS = (
+    LAYER_NORM.name,
+    BATCH_NORM.name,
+    CUDNN_BATCH_NORM.name,
+    "MiopenBatchNormBackward0",
+    "NativeBatchNormLegitBackward0",
+    "NativeBatchNormLegitBackward1",
+    "BatchNormWithUpdateBackward0",
+)
+
+# By operator: its nodes, and what each saves, in the order that its stable formula takes them.
+STABLE = {
+    "norm": {
+        "LinalgVectorNormBackward0": ("self", "result", "ord", "dim"),
+        **dict.fromkeys(["NormBackward0", "NormBackward2"], ("self", "result", "p")),
+        **dict.fromkeys(["NormBackward1", "NormBackward3"], ("self", "result", "p", "dim")),
+    },
+    "dist": {"DistBackward0": ("self", "other", "result", "p")},
+    "renorm": {"RenormBackward0": ("self", "p", "dim", "maxnorm")},
+    "logaddexp": {"LogaddexpBackward0": ("self", "other")},
+    "logaddexp2": {"Logaddexp2Backward0": ("self", "other")},
+    "logcumsumexp": {"LogcumsumexpBackward0": ("self", "result", "dim")},
+    "cumprod": {"CumprodBackward0": ("self", "dim")},
+    "prod": {"ProdBackward0": ("self",), "ProdBackward1": ("self", "dim")},
+    "mish": {"MishBackward0": ("self",)},
+    "logit": {"LogitBackward0": ("self", "eps")},
+    "sinc": {"SincBackward0": ("self",)},
+    "log_ndtr": {"SpecialLogNdtrBackward0": ("self",)},
+    "atan2": {"Atan2Backward0": ("self", "other")},
+    "angle": {"AngleBackward0": ("self",)},
+    "pow": {"PowBackward1": ("self", "exponent", "result")},
+}
+STD_MEAN, STD_MEAN_SAVES = "StdMeanBackward0", ("self", "result0", "dim", "correction")
+POWER = "PowBackward0"
+# The second derivative can be infinite, or overflow, where the first is finite.
+SINGULAR = {
+    POWER: "pow",
+    "SqrtBackward0": "sqrt",
+    "RsqrtBackward0": "rsqrt",
+    "ReciprocalBackward0": "reciprocal",
+    DIV: "div",
+    "ExpBackward0": "exp",
+    "LogBackward0": "log",
+    "Log2Backward0": "log2",
+    "Log10Backward0": "log10",
+    "Log1PBackward0": "log1p",
+    "XlogyBackward0": "xlogy",
+    "SpecialXlog1PyBackward0": "xlog1py",
+    "SpecialEntrBackward0": "entr",
+    "AcosBackward0": "acos",
+    "AsinBackward0": "asin",
+    "AcoshBackward0": "acosh",
+    "AtanhBackward0": "atanh",
+    "ErfinvBackward0": "erfinv",
+    "LgammaBackward0": "lgamma",
+    "DigammaBackward0": "digamma",
+    "ForeachNormBackward0": "_foreach_norm",
+    "HypotBackward0": "hypot",
+    "StdBackward0": "std",
+    STD_MEAN: "std_mean",
+    "EuclideanDistBackward0": "cdist",
+    "LinalgSvdBackward0": "svd",
+    "LinalgEighBackward0": "eigh",
+    "LinalgEigBackward0": "eig",
+    "LinalgDetBackward0": "det",
+    **{name: operator for operator, nodes in STABLE.items() for name in nodes},
+}
+
+
 class Attention(NamedTuple):
     """How one fused kernel's node differs from the others. All are (batch, head, token, width)."""
 
@@ -51,7 +147,18 @@ ATTENTION = {
     "ScaledDotProductFlashAttentionBackward0": Attention(None, causal_from_bottom_right=True),
     "ScaledDotProductEfficientAttentionBackward0": Attention("attn_bias"),
     "ScaledDotProductCudnnAttentionBackward0": Attention("attn_bias"),
+    "ScaledDotProductFusedAttentionOverrideableBackward0": Attention("attn_bias"),
 }
+# This one is (batch, token, head, width).
+TOKEN_MAJOR_ATTENTION = "EfficientAttentionBackward0"
+TOKEN_MAJOR_SAVES = (
+    *("query", "key", "value", "output", "bias"),
+    *("cu_seqlens_q", "custom_mask_type", "scale", "dropout_p"),
+)
+RAW_ATTENTION = ("FlashAttentionBackward0", "CudnnAttentionBackward0")
+VENDOR_CTC = tuple(f"{maker}CtcLossBackward{i}" for maker in ("Cudnn", "Miopen") for i in (0, 1))
+MPS_LSTM = "LstmMpsBackward0"
+MAX_UNPOOL = {"MaxUnpool2DBackward0": 2, "MaxUnpool3DBackward0": 3}  # and their dimensions
 HARDSIGMOID = "HardsigmoidBackward0"
 WEIGHT_NORM = "WeightNormInterfaceBackward0"
 EMBEDDING = "EmbeddingBackward0"
@@ -73,6 +180,8 @@ NOT_IMPLEMENTED_IN_TORCH_ALONE = {
     "_scaled_dot_product_flash_attention": "fused scaled_dot_product_attention",
     "_scaled_dot_product_efficient_attention": "fused scaled_dot_product_attention",
     "_scaled_dot_product_cudnn_attention": "fused scaled_dot_product_attention",
+    "_scaled_dot_product_fused_attention": "fused scaled_dot_product_attention",
+    "_efficient_attention_backward": "fused scaled_dot_product_attention",
     "hardsigmoid": "hardsigmoid",
 }
 # These nodes look like any other, but their formula only raises or, for the last, gives nothing.

@@ -94,7 +94,7 @@ class _BlockGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> Gradients:
-        refuse_third_derivative("A checkpointed module")
+        refuse_third_derivative("A checkpointed module", "Call the module directly")
         tensors = ctx.saved_tensors
         inputs = _detached_inputs(ctx.replay, tensors[: ctx.source_count])
         output_grads = _detached(tensors[ctx.source_count :])

@@ -1,12 +1,13 @@
 """Gives the gradients from torch's fused attention kernels a derivative of their own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from sgdhess_fused.hessian.derivatives import attention_maths
+from sgdhess_fused.hessian.derivatives import attention_maths, refusals
 from sgdhess_fused.hessian.derivatives.attention_maths import Settings
 from sgdhess_fused.hessian.derivatives.entries import Gradients, refuse_third_derivative
 from sgdhess_fused.torch_private import node_types
@@ -26,11 +27,7 @@ def gradients(node: Node, grads: Gradients, output_grad: Tensor) -> Gradients:
         names.append(layout.bias_name)
     query, key, value, output, scale, is_causal, dropout_p, *bias = saved(node, *names)
     if dropout_p:
-        raise RuntimeError(
-            "scaled_dot_product_attention ran a fused kernel with dropout, whose mask cannot be "
-            "recovered for the Hessian term. Run the forward pass inside "
-            "`with sgdhess_fused.twice_differentiable():`."
-        )
+        raise RuntimeError(refusals.ATTENTION_DROPOUT)
     causal_offset = key.shape[2] - query.shape[2] if layout.causal_from_bottom_right else 0
     settings = Settings(
         scale=query.shape[3] ** -0.5 if scale is None else scale,
@@ -39,6 +36,28 @@ def gradients(node: Node, grads: Gradients, output_grad: Tensor) -> Gradients:
     return _AttentionGradients.apply(
         output_grad, query, key, value, bias[0] if bias else None, output.detach(), grads, settings
     )
+
+
+def token_major_gradients(node: Node, grads: Gradients, output_grad: Tensor) -> Gradients:
+    """The same for the memory-efficient kernel called directly, as `causal_lower_right` does."""
+    *tensors, bias, starts, mask_type, scale, dropout_p = saved(node, *node_types.TOKEN_MAJOR_SAVES)
+    if starts is not None or dropout_p:
+        raise RuntimeError(refusals.RAW_ATTENTION)
+    query, key, value, output = _heads_swapped(tensors)
+    settings = Settings(
+        scale=query.shape[3] ** -0.5 if scale is None else scale,
+        # No mask, causal from the top left, and from the bottom right.
+        causal_offset=[None, 0, key.shape[2] - query.shape[2]][mask_type],
+    )
+    grads = (*_heads_swapped(grads[:3]), *grads[3:])
+    found = _AttentionGradients.apply(
+        output_grad.transpose(1, 2), query, key, value, bias, output.detach(), grads, settings
+    )
+    return *_heads_swapped(found[:3]), *found[3:]
+
+
+def _heads_swapped(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else tensor.transpose(1, 2) for tensor in tensors]
 
 
 class _AttentionGradients(torch.autograd.Function):
@@ -60,7 +79,7 @@ class _AttentionGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Gradients:
-        refuse_third_derivative("Fused attention")
+        refuse_third_derivative("Fused attention", refusals.USE_MATH_ATTENTION)
         output_grad, output, *inputs = ctx.saved_tensors
         tangents: list[Tensor | None] = [
             torch.zeros_like(argument) if tangent is None else tangent

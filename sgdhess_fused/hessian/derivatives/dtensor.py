@@ -22,7 +22,7 @@ from sgdhess_fused.torch_private.distributed import from_local_layout, to_local_
 NOT_IN_DROP_IN = (
     "Under tensor parallelism, and through DTensor's from_local, to_local, full_tensor and "
     "redistribute, the graph of backward(create_graph=True) misses part of the Hessian "
-    "term. Use optimizer.correct(loss).backward()."
+    "term. Use optimizer.correct(loss).backward(), or lookahead=True."
 )
 Operation = Callable[[Any], Tensor]
 
@@ -37,7 +37,7 @@ class _LinearGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor | None) -> Gradients:
-        refuse_third_derivative("Tensor parallelism")
+        refuse_third_derivative("Tensor parallelism", "Keep these layers whole on each rank")
         return None if tangent is None else ctx.operation(tangent), None, None
 
 

@@ -26,6 +26,6 @@ def sparse_with_padding(node: Node) -> str | None:
     if has_padding_row(node) and is_sparse(node):
         return (
             "torch's second derivative of a sparse embedding ignores the `padding_idx` row. "
-            "Use `sparse=False`."
+            "Use `sparse=False`, or `lookahead=True`."
         )
     return None

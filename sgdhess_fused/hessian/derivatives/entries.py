@@ -1,4 +1,4 @@
-"""The kinds of entry in the registry: an exact formula, a fast one, and two kinds of refusal."""
+"""The kinds of entry in the registry: exact formulas, fast ones, and refusals."""
 
 import enum
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from sgdhess_fused.hessian.derivatives.formula import Formula
+from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private import node_types
 from sgdhess_fused.torch_private.autograd import running_node
 
@@ -98,6 +99,32 @@ class Exact(_Hook):
 
 
 @dataclass(frozen=True, eq=False)
+class Rewrite(_Hook):
+    """`Exact` for a node with several outputs, or one that has work in a plain backward too.
+
+    `gradients` takes the node, its gradients and its outputs', in every pass. None keeps them.
+    """
+
+    gradients: Callable[[Node, Gradients, Gradients], Gradients | None]
+    stages: Stage = Stage.BEFORE_BACKWARD
+
+    def _run(self, grads: Gradients, incoming: Gradients) -> Gradients | None:
+        return self.gradients(running_node(), grads, incoming)
+
+
+@dataclass(frozen=True, eq=False)
+class GraphRefusal:
+    """A `Refusal` whose sign is spread over several nodes. `reason` takes the whole graph."""
+
+    reason: Callable[[Graph], str | None]
+    stages: Stage
+
+    def check(self, graph: Graph) -> None:
+        if reason := self.reason(graph):
+            raise RuntimeError(reason)
+
+
+@dataclass(frozen=True, eq=False)
 class Fast:
     """Equal to autograd's own second derivative, for less work. `fast_path` puts it in place."""
 
@@ -107,10 +134,16 @@ class Fast:
     ignores_weight_grad: bool = False  # so the first backward need not compute it
 
 
-def refuse_third_derivative(subject: str) -> None:
+def refuse_create_graph(reason: str) -> BackwardRefusal:
+    """Lets a plain backward through a node made in twice_differentiable(), and no other."""
+    return BackwardRefusal(lambda *_: reason, Stage.FORWARD)
+
+
+def refuse_third_derivative(subject: str, remedy: str) -> None:
     """For the backward of a Function that holds a second derivative."""
     if torch.is_grad_enabled():
         raise RuntimeError(
-            f"{subject} has a second derivative but no third: backpropagate a corrected loss "
-            "without `create_graph=True`."
+            f"{subject} has a second derivative but no third, which the Hessian term needs if the "
+            f"loss holds a gradient, as a gradient penalty does. {remedy}, or use `lookahead=True` "
+            "with a plain backward()."
         )

@@ -13,14 +13,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
 from sgdhess_fused.hessian.derivatives import registry
 from sgdhess_fused.hessian.derivatives.entries import Fast, Gradients, refuse_third_derivative
-from sgdhess_fused.hessian.derivatives.formula import Tangents, Wanted
+from sgdhess_fused.hessian.derivatives.formula import Tangents, Wanted, is_ordinary
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.hessian.derivatives.single_use_weights import SingleUseWeight, single_use_weights
 from sgdhess_fused.torch_private.autograd import is_immutable_zero, saved_directly, saved_options
-from sgdhess_fused.torch_private.compile import is_fake
 
 
 class _Saved(NamedTuple):
@@ -55,20 +53,10 @@ def gradients(
 
 def _saved_if_covered(node: Node, fast: Fast) -> _Saved | None:
     tensors = saved_directly(node, fast.layer.tensors)
-    if tensors is None or not all(t is None or _is_ordinary(t) for t in tensors):
+    if tensors is None or not all(t is None or is_ordinary(t) for t in tensors):
         return None
     options = saved_options(node, fast.layer.options)
     return _Saved(tensors, options) if fast.covers(*tensors, *options) else None
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    return (
-        (type(tensor) in PLAIN_TYPES or is_fake(tensor))
-        and tensor.layout == torch.strided
-        and tensor.is_floating_point()
-        and not tensor.is_nested
-        and tensor.numel() > 0
-    )
 
 
 def _attach_formula(
@@ -86,7 +74,7 @@ def _attach_formula(
             found[id(skipped.param)] = None
         return None
     saved = _saved_if_covered(node, fast)
-    if saved is None or (skipped is None and not _is_ordinary(y_grad)):
+    if saved is None or (skipped is None and not is_ordinary(y_grad)):
         return None
     slots = fast.layer.slots
     ordered = [grads[slot] for slot in slots]
@@ -114,7 +102,7 @@ class _LayerGradients(torch.autograd.Function):
         nothing = (None,) * len(ctx.needs_input_grad)
         if all(tangent is None for tangent in incoming):
             return nothing
-        refuse_third_derivative("A layer under correct()")
+        refuse_third_derivative("A layer under correct()", "Call correct() once, on the final loss")
         y_grad, *tensors = ctx.saved_tensors
         dot = Tangents(*map(_materialized, incoming))
         if dot.weight is not None:

@@ -12,6 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
+from sgdhess_fused.torch_private.compile import is_fake
+
 
 class Tangents(NamedTuple):
     """At least one is a tensor. Other nodes may hold them too, so none may be written to."""
@@ -41,3 +44,18 @@ Formula = Callable[..., Derivatives]
 def widened(tensor: Tensor) -> Tensor:
     """A formula's terms may cancel, so 16-bit operands are computed in fp32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def like(result: Tensor, grad: Tensor) -> Tensor:
+    """`result`, with the broadcasting and the type promotion undone that `grad` has undone."""
+    return (result if grad.is_complex() else result.real).sum_to_size(grad.shape).to(grad)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    return (
+        (type(tensor) in PLAIN_TYPES or is_fake(tensor))
+        and tensor.layout == torch.strided
+        and tensor.is_floating_point()
+        and not tensor.is_nested
+        and tensor.numel() > 0
+    )

@@ -39,6 +39,9 @@ def convolution(
     y_grad: Tensor, dot: Tangents, wanted: Wanted, x: Tensor, weight: Tensor, *options: Any
 ) -> Derivatives:
     """autograd gets the weight's part by a slow convolution across the batch."""
+    *geometry, transposed, output_padding, groups = options
+    if not transposed:  # as a transposed one's second derivative, it has that one's output_padding
+        options = (*geometry, False, [0] * len(output_padding), groups)
     y_dot = None
     if dot.weight is not None:
         y_dot = torch.convolution(x, dot.weight, dot.bias, *options)

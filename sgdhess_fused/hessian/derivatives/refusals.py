@@ -9,10 +9,16 @@ REWRITE = (
     "Write that part with differentiable torch operations, or use `lookahead=True`, which needs "
     "no second derivative."
 )
-_IN_CONTEXT = "Run the forward pass inside `with sgdhess_fused.twice_differentiable():`"
+_IN_CONTEXT = (
+    "Run the forward pass inside `with sgdhess_fused.twice_differentiable():` (under "
+    "nn.DataParallel, whose threads do not see it, enter it in the module's own forward)"
+)
+USE_MATH_ATTENTION = (
+    "Run the forward pass inside `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`"
+)
 _TOO_LATE = (
     f"{_IN_CONTEXT}, or replace `loss.backward(create_graph=True)` with "
-    "`opt.correct(loss).backward()`."
+    "`opt.correct(loss).backward()`, or use `lookahead=True`."
 )
 
 COMPILED = (
@@ -20,11 +26,28 @@ COMPILED = (
     "Call the uncompiled model, or give it to `sgdhess_fused.compile_loss`, or keep it "
     "compiled and use `lookahead=True`."
 )
-VENDOR_RNN = f"The cuDNN and MIOpen RNN kernels have no second derivative. {_IN_CONTEXT}."
+VENDOR_RNN = (
+    f"The cuDNN and MIOpen RNN kernels have no second derivative. {_IN_CONTEXT}, or use "
+    "`lookahead=True`."
+)
+MPS_LSTM = "The MPS LSTM kernel has no second derivative. Use nn.LSTMCell, or `lookahead=True`."
+VENDOR_CTC = (
+    "The cuDNN and MIOpen ctc_loss kernels take their gradient in the forward pass, so it has no "
+    f"second derivative. {REWRITE}"
+)
+ATTENTION_DROPOUT = (
+    "scaled_dot_product_attention ran a fused kernel with dropout, whose mask cannot be recovered "
+    f"for the Hessian term. {_IN_CONTEXT}, or use `lookahead=True`."
+)
+RAW_ATTENTION = (
+    "A fused attention kernel was called directly, or on packed sequences, and has no second "
+    "derivative in that form. Call scaled_dot_product_attention on padded tensors with a mask "
+    "tensor, or use `lookahead=True`."
+)
 REENTRANT_CHECKPOINT = (
     "Reentrant activation checkpointing hides its block from the Hessian term. Use "
     "`sgdhess_fused.checkpoint(module, ...)`. torch's checkpoint with `use_reentrant=False` is "
-    "exact too, but saves no memory."
+    "exact too, but saves no memory. `lookahead=True` works with either."
 )
 SYNC_BATCH_NORM = (
     "SyncBatchNorm's backward sums across ranks outside autograd, so the Hessian term would "
@@ -35,6 +58,16 @@ FSDP2 = (
     "Hessian term is done with them. Use sgdhess_fused.shard(model), or lookahead=True."
 )
 UNPREPARED_WEIGHT_NORM = f"torch's second derivative of weight_norm is wrong. {_TOO_LATE}"
+NESTED_WEIGHT_NORM = (
+    "The loss holds a gradient taken through weight_norm, and torch's derivative of that is wrong. "
+    f"{_IN_CONTEXT}, and take that gradient there too. `lookahead=True` needs the same."
+)
+UNPREPARED_NORM = (
+    "The loss holds a gradient, so the Hessian term needs the third derivative of a LayerNorm, "
+    "BatchNorm or InstanceNorm, and torch's is wrong. Replace `loss.backward(create_graph=True)` "
+    "with `opt.correct(loss).backward()`, or compute the whole loss inside "
+    "`with sgdhess_fused.twice_differentiable():`, or use `lookahead=True`."
+)
 
 
 def without_formula(node: Node) -> str:
@@ -48,3 +81,17 @@ def not_implemented(node: Node) -> str:
         if operator in message:
             return f"torch has no second derivative for {operation}. {_TOO_LATE}"
     return f"torch lacks a second derivative: {message}. {REWRITE}"
+
+
+def not_implemented_in_loss(node: Node) -> str | None:
+    """In a loss's graph, such a node stands for a gradient that the loss holds."""
+    message = not_implemented_message(node)
+    for operator, operation in node_types.NOT_IMPLEMENTED_IN_TORCH_ALONE.items():
+        if operator in message:
+            remedy = USE_MATH_ATTENTION if "attention" in operator else _IN_CONTEXT
+            return (
+                f"The loss holds a gradient taken through {operation}, so the Hessian term needs "
+                f"its third derivative, which torch lacks. {remedy}. "
+                "`lookahead=True` needs the same."
+            )
+    return None

@@ -4,6 +4,7 @@ An operator with no entry has autograd's own second derivative. To give it anoth
 add a row here: `correct()`, the drop-in way, `checkpoint` and `compile_loss` all read this table.
 """
 
+import functools
 from collections.abc import Collection, Iterable
 
 from torch.autograd.graph import Node
@@ -14,21 +15,28 @@ from sgdhess_fused.hessian.derivatives import (
     custom_functions,
     dtensor,
     embedding,
+    nested_gradients,
     norms,
     products,
     refusals,
+    stable,
+    unpooling,
+    vector_norms,
 )
 from sgdhess_fused.hessian.derivatives.entries import (
     BackwardRefusal,
     Entry,
     Exact,
     Fast,
+    GraphRefusal,
     Refusal,
+    Rewrite,
     Stage,
+    refuse_create_graph,
 )
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private import node_types
-from sgdhess_fused.torch_private.autograd import is_python_function
+from sgdhess_fused.torch_private.autograd import is_python_function, node_type, saved_options
 
 # Stands for every torch.autograd.Function that has no row of its own.
 OTHER_FUNCTIONS = "<custom Function>"
@@ -36,10 +44,10 @@ OTHER_FUNCTIONS = "<custom Function>"
 OPAQUE = (OTHER_FUNCTIONS, node_types.ONCE_DIFFERENTIABLE)
 
 # By the type of node. Rows apply in this order, so an earlier refusal speaks first.
-REGISTRY: dict[str, list[Entry | Fast]] = {}
+REGISTRY: dict[str, list[Entry | GraphRefusal | Fast]] = {}
 
 
-def register(types: str | Iterable[str], *entries: Entry | Fast) -> None:
+def register(types: str | Iterable[str], *entries: Entry | GraphRefusal | Fast) -> None:
     for name in [types] if isinstance(types, str) else types:
         REGISTRY.setdefault(name, []).extend(entries)
 
@@ -55,7 +63,11 @@ def prepare(graph: Graph, stage: Stage, *, skip: Collection[str] = ()) -> None:
     for name, entries in REGISTRY.items():
         nodes = custom if name == OTHER_FUNCTIONS else graph.of_type(name)
         for entry in entries if nodes and name not in skip else ():
-            if not isinstance(entry, Fast) and stage in entry.stages:
+            if isinstance(entry, Fast) or stage not in entry.stages:
+                continue
+            if isinstance(entry, GraphRefusal):
+                entry.check(graph)
+            else:
                 for node in nodes:
                     entry.apply(node)
 
@@ -68,6 +80,24 @@ def fast_formulas(graph: Graph) -> dict[Node, Fast]:
         if isinstance(entry, Fast)
         for node in nodes
     }
+
+
+def singular_operators(graph: Graph) -> list[str]:
+    """The operators in `graph` whose second derivative may not be finite where the first is."""
+    found = {
+        operator
+        for name, operator in node_types.SINGULAR.items()
+        if not all(map(_is_polynomial, graph.of_type(name)))
+    }
+    return sorted(found)
+
+
+def _is_polynomial(node: Node) -> bool:
+    """Whether it is a whole power, or a division by a constant."""
+    if node_type(node) == node_types.POWER:
+        (exponent,) = saved_options(node, ["exponent"])
+        return exponent.real >= 0 and exponent.real % 1 == 0
+    return node_type(node) == node_types.DIV and node.next_functions[1][0] is None
 
 
 # Distributed training.
@@ -83,9 +113,20 @@ register(node_types.FSDP2, Refusal(refusals.FSDP2, Stage.LOSS))
 # No second derivative can be had.
 register(node_types.COMPILED, Refusal(refusals.COMPILED))
 register(node_types.VENDOR_RNN, Refusal(refusals.VENDOR_RNN))
+register(node_types.MPS_LSTM, Refusal(refusals.MPS_LSTM))
+# These may leave no node in the gradients' graph, so a context must see them.
+for _types, _reason in (
+    (node_types.RAW_ATTENTION, refusals.RAW_ATTENTION),
+    (node_types.VENDOR_CTC, refusals.VENDOR_CTC),
+):
+    register(_types, Refusal(_reason), refuse_create_graph(_reason))
 register(node_types.REENTRANT_CHECKPOINT, Refusal(refusals.REENTRANT_CHECKPOINT))
 register(node_types.WITHOUT_FORMULA, Refusal(refusals.without_formula, Stage.AFTER_BACKWARD))
-register(node_types.NOT_IMPLEMENTED, Refusal(refusals.not_implemented, Stage.AFTER_BACKWARD))
+register(
+    node_types.NOT_IMPLEMENTED,
+    Refusal(refusals.not_implemented, Stage.AFTER_BACKWARD),
+    Refusal(refusals.not_implemented_in_loss, Stage.LOSS),
+)
 register(
     OTHER_FUNCTIONS,
     BackwardRefusal(custom_functions.opaque_backward),
@@ -97,18 +138,60 @@ register(
 
 # torch's is missing or wrong.
 register(node_types.ATTENTION, Exact(attention.gradients))
+register(node_types.TOKEN_MAJOR_ATTENTION, Exact(attention.token_major_gradients))
 register(node_types.HARDSIGMOID, Exact(activations.hardsigmoid_gradients))
 _WEIGHT_NORM = Exact(norms.weight_norm_gradients)
 register(
     node_types.WEIGHT_NORM,
+    GraphRefusal(nested_gradients.unprepared_weight_norm, Stage.LOSS),
     _WEIGHT_NORM,
     Refusal(
         lambda node: None if _WEIGHT_NORM.is_on(node) else refusals.UNPREPARED_WEIGHT_NORM,
         Stage.AFTER_BACKWARD,
     ),
 )
+for _name, _dims in node_types.MAX_UNPOOL.items():
+    register(
+        _name,
+        Refusal(
+            functools.partial(unpooling.repeated_indices, spatial_dims=_dims),
+            Stage.LOSS | Stage.DROP_IN,
+        ),
+    )
 register(node_types.EMBEDDING, Refusal(embedding.sparse_with_padding))
 register(node_types.EMBEDDING_GRADIENT, Exact(embedding.second_derivative, Stage.AFTER_BACKWARD))
+
+# torch's third derivative is wrong.
+register(
+    node_types.NORM_GRADIENTS,
+    Rewrite(nested_gradients.norm_second_derivative),
+    GraphRefusal(nested_gradients.unprepared_norm, Stage.DROP_IN),
+)
+
+# torch's is NaN, or loses every digit, at some inputs where the true one is finite.
+for _operator, _formula in {
+    "norm": vector_norms.norm,
+    "dist": vector_norms.dist,
+    "renorm": vector_norms.renorm,
+    "logaddexp": stable.logaddexp,
+    "logaddexp2": stable.logaddexp2,
+    "logcumsumexp": stable.logcumsumexp,
+    "cumprod": stable.cumprod,
+    "prod": stable.prod,
+    "mish": stable.mish,
+    "logit": stable.logit,
+    "sinc": stable.sinc,
+    "log_ndtr": stable.log_ndtr,
+    "atan2": stable.atan2,
+    "angle": stable.angle,
+    "pow": stable.power,
+}.items():
+    for _name, _saves in node_types.STABLE[_operator].items():
+        register(_name, stable.entry(_formula, _saves))
+register(
+    [*node_types.STABLE["norm"], *node_types.STABLE["dist"]], Rewrite(vector_norms.add_departure)
+)
+register(node_types.STD_MEAN, Rewrite(vector_norms.std_mean))
 
 # torch's is right but slow.
 for _fast in (

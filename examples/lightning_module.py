@@ -2,6 +2,7 @@
 
 import lightning
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -31,6 +32,8 @@ def main() -> float:
     trainer = lightning.Trainer(
         max_epochs=20,
         devices=1,
+        # Left to find its cluster, Lightning starts MPI if mpi4py is installed, which can hang.
+        plugins=[LightningEnvironment()],
         accumulate_grad_batches=2,
         gradient_clip_val=1.0,
         logger=False,

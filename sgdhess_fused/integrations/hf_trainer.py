@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from sgdhess_fused.hessian.context import twice_differentiable
+from sgdhess_fused.integrations._mixin_order import guard_order
 from sgdhess_fused.integrations.accelerate import (
     refuse_compiling,
     refuse_flattening,
@@ -44,7 +45,8 @@ class HessianTrainerMixin(_Trainer):
     Raises:
         ValueError: `correct_every` is not a whole number above 0, or `optim`, `optim_args` or the
             checkpointing options ask for what takes no Hessian term.
-        RuntimeError: the run uses DeepSpeed or Megatron-LM, or compiles an exact step.
+        RuntimeError: the run uses DeepSpeed or Megatron-LM, or compiles an exact step, or the
+            mixin is listed after the Trainer class.
         TypeError: the optimizer is not one of this package's.
 
     Example:
@@ -52,6 +54,10 @@ class HessianTrainerMixin(_Trainer):
         >>> class HessianSeq2SeqTrainer(HessianTrainerMixin, Seq2SeqTrainer):
         ...     pass
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        guard_order(cls, HessianTrainerMixin, "training_step", lambda self: [self.optimizer])
 
     def __init__(self, *args: Any, correct_every: int = 1, **kwargs: Any) -> None:
         check_every(correct_every)
@@ -108,6 +114,8 @@ class _HessianCallback(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         trainer = self._trainer
         refuse_compiling(trainer.accelerator, trainer.optimizer)
+        # auto_find_batch_size starts again here, having cleared the model's gradients alone.
+        unwrapped(trainer.optimizer).zero_grad()
         if self._skip_hook is not None:
             self._skip_hook.remove()
         self._skip_hook = report_skipped_steps(trainer.optimizer)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from sgdhess_fused.integrations._mixin_order import guard_order
 from sgdhess_fused.integrations.micro_batches import (
     NO_DEEPSPEED,
     corrected,
@@ -27,7 +28,8 @@ class HessianModuleMixin(LightningModule):
         correct_every: take the Hessian term from one micro-batch in this many.
 
     Raises:
-        RuntimeError: in training, under manual optimization or DeepSpeed.
+        RuntimeError: in training, under manual optimization or DeepSpeed, or if the mixin is
+            listed after LightningModule.
         TypeError: in training, if the optimizer is not one of this package's.
 
     Example:
@@ -40,6 +42,10 @@ class HessianModuleMixin(LightningModule):
 
     correct_every: int = 1
     _unscales_gradients: bool = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        guard_order(cls, HessianModuleMixin, "backward", lambda self: self.trainer.optimizers)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         # Not in training_step: Lightning calls zero_grad after it, which drops a correction.

@@ -104,12 +104,49 @@ def test_what_a_subclass_adds_to_the_loss_is_corrected_too(tmp_path):
     assert_same_weights(trained(gpt(), tmp_path, Subclass), by_hand(gpt(), penalty), TOLERANCE)
 
 
-def test_the_mixin_in_the_wrong_place_raises(tmp_path):
-    class Backwards(transformers.Trainer, HessianTrainerMixin):
+class Backwards(transformers.Trainer, HessianTrainerMixin):
+    pass
+
+
+class Extended(HessianTrainerMixin):
+    def training_step(self, *args, **kwargs):
+        return super().training_step(*args, **kwargs)
+
+
+class ExtendedBackwards(transformers.Trainer, Extended):
+    pass
+
+
+class BackwardsChild(Backwards):
+    def training_step(self, *args, **kwargs):
+        return transformers.Trainer.training_step(self, *args, **kwargs)
+
+
+@pytest.mark.parametrize("kind", [Backwards, ExtendedBackwards, BackwardsChild])
+@pytest.mark.parametrize("optimizer", [None, (SGDHess, {})], ids=["default", "ours"])
+def test_the_mixin_in_the_wrong_place_raises(kind, optimizer, tmp_path):
+    model = gpt()
+    with pytest.raises(RuntimeError, match=r"needs the Hessian term.*List it first"):
+        trained(model, tmp_path, kind, optimizer)
+    assert torch.equal(flat(model.parameters()), flat(gpt().parameters()))
+
+
+def test_orders_that_train_as_they_should_are_not_refused(tmp_path):
+    class Library(transformers.Trainer):
         pass
 
-    with pytest.raises(RuntimeError, match="needs the Hessian term"):
-        trained(gpt(), tmp_path, Backwards, (SGDHess, {}))
+    class Between(Library, HessianTrainer):
+        pass
+
+    class First(Extended, transformers.Trainer):
+        pass
+
+    want = trained(gpt(), tmp_path, max_steps=2)
+    for kind in (Between, First):
+        assert torch.equal(trained(gpt(), tmp_path, kind, max_steps=2), want)
+    ahead = (SGDHess, {"lookahead": True})
+    want = trained(gpt(), tmp_path, HessianTrainer, ahead, max_steps=2)
+    assert torch.equal(trained(gpt(), tmp_path, Backwards, ahead, max_steps=2), want)
 
 
 @pytest.mark.parametrize("lookahead", [False, True])

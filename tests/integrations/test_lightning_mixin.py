@@ -85,8 +85,26 @@ def test_the_mixin_in_the_wrong_place_raises(tmp_path):
     class Backwards(PlainModule, HessianModuleMixin):
         pass
 
-    with pytest.raises(RuntimeError, match="needs the Hessian term"):
-        fit(Backwards(Job()), tmp_path)
+    class WithAdamW(Backwards):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    for kind in (Backwards, WithAdamW):
+        with pytest.raises(RuntimeError, match=r"needs the Hessian term.*List it first"):
+            fit(kind(Job()), tmp_path)
+    ahead = Job(options={"lookahead": True})
+    assert_same_weights(fit(Backwards(ahead), tmp_path), by_hand(ahead, "lightning")[0])
+
+
+def test_a_mixin_built_on_ours(tmp_path):
+    class Extended(HessianModuleMixin):
+        def backward(self, loss):
+            super().backward(loss)
+
+    class Model(Extended, PlainModule):
+        pass
+
+    assert_same_weights(fit(Model(Job()), tmp_path), by_hand(Job(), "lightning")[0])
 
 
 def test_a_compiled_model_is_refused(tmp_path):

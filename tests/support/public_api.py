@@ -22,7 +22,8 @@ def public_objects():
     found = {f"sgdhess_fused.{n}": v for n, v in exported.items() if not inspect.ismodule(v)}
     modules = [value for value in exported.values() if inspect.ismodule(value)]
     for info in pkgutil.iter_modules(integrations.__path__, f"{integrations.__name__}."):
-        modules.append(importlib.import_module(info.name))
+        if "._" not in info.name:
+            modules.append(importlib.import_module(info.name))
     for module in modules:
         found |= {f"{module.__name__}.{n}": v for n, v in defined_in(module).items()}
     return found

@@ -1,12 +1,15 @@
-"""`python -m sgdhess_fused`: which backends run here, and whether they agree with the reference."""
+"""`python -m sgdhess_fused`: whether the backends, the Hessian term and its guards work here."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sgdhess_fused import AdamHess, AdaptiveSGDHess, HessianOptimizer, NormalizedSGDHess, SGDHess
+from sgdhess_fused.hessian import probes
 from sgdhess_fused.update import backends
 from sgdhess_fused.update.backends import extension, native
 
@@ -25,6 +28,11 @@ TOLERANCES = {
     torch.float16: 2.0**-10,
 }
 SIZES = (5, 16384 + 11)  # less than a vector; more than a chunk
+WAYS: dict[str, Callable[[HessianOptimizer, Tensor], None]] = {
+    "correct()": lambda optimizer, loss: optimizer.correct(loss).backward(),
+    "drop-in": lambda optimizer, loss: loss.backward(create_graph=True),
+}
+TERM_TOLERANCE = 1e-6
 
 
 def trained(
@@ -88,6 +96,56 @@ def verdict(backend: str, device: torch.device) -> tuple[str, bool]:
     )
 
 
+def term_error(way: str, device: torch.device) -> float:
+    """How far the H·d in a small network's second step is from differences of plain gradients."""
+    generator = torch.Generator().manual_seed(0)
+    inputs, start = (torch.randn(n, 4, generator=generator).to(device).double() for n in (6, 9))
+
+    def loss_at(weights: Tensor) -> Tensor:
+        hidden = functional.layer_norm(functional.linear(inputs, weights[:4], weights[4]), (4,))
+        logits = functional.gelu(hidden) @ weights[5:]
+        return functional.cross_entropy(logits, inputs.argmax(1))
+
+    def gradient_at(weights: Tensor) -> Tensor:
+        leaf = weights.detach().requires_grad_()
+        return torch.autograd.grad(loss_at(leaf), leaf)[0]
+
+    lr, momentum, step = 0.1, 0.9, 1e-5
+    weights, path = start.clone().requires_grad_(), []
+    optimizer = SGDHess([weights], lr, momentum, backend="reference")
+    for _ in range(2):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")
+            WAYS[way](optimizer, loss_at(weights))
+        optimizer.step()
+        optimizer.zero_grad()
+        path.append(weights.detach().clone())
+    first, second = path
+    d = first - start
+    want = (gradient_at(first + step * d) - gradient_at(first - step * d)) / (2 * step)
+    got = ((first - second) / lr - gradient_at(first)) / momentum - gradient_at(start)
+    return float((got - want).norm() / want.norm())
+
+
+def term_verdict(way: str, device: torch.device) -> tuple[str, bool]:
+    try:
+        error = term_error(way, device)
+    except Exception as failure:
+        return f"FAILED: {type(failure).__name__}: {failure}", True
+    if error <= TERM_TOLERANCE:
+        return f"ok, H·d matches differences to {error:.0e}", False
+    return f"MISMATCH: H·d is off by {error:.1e}", True
+
+
+def report_guards() -> int:
+    """Print a line for each, and return the number of faults."""
+    print(f"guards (this torch is {'a' if probes.is_tested() else 'not a'} tested version)")
+    verdicts = probes.run_probes()
+    for each in verdicts:
+        print(f"  {each.operator:<42} {f'FAILED: {each.fault}' if each.fault else 'ok'}")
+    return sum(each.fault is not None for each in verdicts)
+
+
 def main() -> int:
     print(f"torch {torch.__version__}")
     faults = 0
@@ -99,8 +157,13 @@ def main() -> int:
             print(f"  {backend:<10} {line}")
             faults += is_fault
         print(f"  {'auto':<10} takes {backends.choose('auto', device)}")
+        for way in WAYS:
+            line, is_fault = term_verdict(way, device)
+            print(f"  {way:<10} {line}")
+            faults += is_fault
     if not gpus:
         report = extension.load().report
         built = report.get("cuda") or f"not built: {report.get('no_cuda', 'there is no extension')}"
         print(f"cuda\n  torch finds no GPU. Native CUDA kernels: {built}")
+    faults += report_guards()
     return 1 if faults else 0

@@ -19,7 +19,7 @@ LAYERS = [
     ["distributed", "kernels"],
     ["devices", "torch_private"],
 ]
-HESSIAN_LAYERS = [["checkpoint", "compile", "verify"], [""], ["derivatives"]]
+HESSIAN_LAYERS = [["checkpoint", "compile", "verify"], ["probes"], [""], ["derivatives"]]
 
 
 def module_name(path, root):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sgdhess_fused.devices import scalar_dtype
 from sgdhess_fused.distributed import wrappers
+from sgdhess_fused.hessian import probes
 from sgdhess_fused.hessian.corrected_loss import HessianTerm, check_loss, corrected_loss
 from sgdhess_fused.hessian.hidden_nodes import HiddenNodeSearch
 from sgdhess_fused.hessian.product import Tensors, drop_in_product
@@ -78,6 +79,8 @@ class Corrector:
     ) -> Tensor:
         """As `correct`, for a corrected loss that `build` makes in its own way."""
         call = _Call(self, number("weight", weight), inputs)
+        if call.needs_hvp:
+            probes.check_guards()
         wrappers.check_correct(inputs.params)
         if self.arrived and all(param.grad is None for param in inputs.params):
             self.arrived = []  # model.zero_grad() threw them away
@@ -164,6 +167,7 @@ class Corrector:
         found_inf: Tensor | None,
     ) -> StepTerm:
         params = inputs.params
+        probes.check_guards()
         self._hidden_nodes.check(params)
         wrappers.check_drop_in(params)
         if found_inf is not None and grad_scale is None:

@@ -12,6 +12,7 @@ from sgdhess_fused.hessian.derivatives import (
     activations,
     attention,
     custom_functions,
+    doubts,
     dtensor,
     embedding,
     norms,
@@ -46,6 +47,7 @@ def register(types: str | Iterable[str], *entries: Entry | Fast) -> None:
 
 def prepare(graph: Graph, stage: Stage, *, skip: Collection[str] = ()) -> None:
     """Make a product through `graph` exact, or raise RuntimeError with the remedy."""
+    doubts.refuse(graph, stage)
     custom = [
         node
         for name, nodes in graph.by_type.items()
@@ -65,7 +67,7 @@ def fast_formulas(graph: Graph) -> dict[Node, Fast]:
         node: entry
         for name, nodes in graph.by_type.items()
         for entry in REGISTRY.get(name, ())
-        if isinstance(entry, Fast)
+        if isinstance(entry, Fast) and name not in doubts.dropped
         for node in nodes
     }
 

@@ -2,29 +2,36 @@
 
 In fp32 a step large enough to beat rounding carries some ReLU across its kink, and the difference
 is then wrong by as much as a faulty product. So the differences are taken in float64, with steps
-small enough to cross none.
+small enough to cross none. No step is small enough where the weights sit on a kink, as zeros put
+them: there the check moves to a point close by.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.linalg import LinAlgError
 
-from sgdhess_fused.hessian import forward_state
-from sgdhess_fused.hessian.gradients import autocast_disabled, differentiable_gradients
+from sgdhess_fused.hessian import probes
 from sgdhess_fused.hessian.verify.float64 import computing_in_float64
+from sgdhess_fused.hessian.verify.repeatable_loss import RepeatableLoss, norm
 
 # Fractions of each parameter's size, tried in turn. The large ones serve kernels that round to
-# fp32 inside. A wrong product agrees with none, so the best can be kept.
+# fp32 inside.
 _FLOAT64_STEPS = (1e-8, 1e-10, 1e-6, 1e-4, 1e-3, 1e-2)
 _OWN_PRECISION_STEPS = (1e-3, 3e-3, 1e-2, 3e-4)
+# The first crosses few kinks but those that the weights sit on; the second survives fp32.
+_SMALL_STEP, _LARGE_STEP = 1e-6, 1e-4
+# A difference convicts if one-sided ones agree with it this many times better than H·d does.
+_MARGIN = 50
 # Gradients this close in two precisions come from the same random draws and the same kinks.
 _SAME_GRADIENT = 1e-5
-_SIZE_OF_ZERO_PARAMETER = 1e-2
 _WORST_LISTED = 5
+# What a loss raises where the weights have left its domain.
+_OUTSIDE_DOMAIN = (ValueError, LinAlgError)
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,9 @@ def verify_hvp(
     can, such as a hand-written backward kernel. Weights, modules' buffers, gradients and torch's
     random state are left as they were.
 
+    Where the weights sit on a kink or a tie, H is not defined, and the verdict is that of a random
+    point close by. That point is checked too if a parameter is all zeros, which can hide a fault.
+
     Args:
         loss_fn: takes no arguments and returns the loss of one fixed batch.
         params: `model.parameters()`, or `model.named_parameters()` for names in the report.
@@ -79,8 +89,8 @@ def verify_hvp(
     Raises:
         ValueError, TypeError: the loss is not a finite scalar that depends on `params`, or those
             are not real leaf tensors.
-        RuntimeError: `correct()` would refuse the loss, it cannot run in float64, or the model is
-            already inside DistributedDataParallel.
+        RuntimeError: `correct()` would refuse the loss, it cannot run in float64, rounding hides
+            every step, or the model is already inside DistributedDataParallel.
 
     Example:
         >>> model, x = torch.nn.Linear(4, 2), torch.randn(8, 4)
@@ -88,86 +98,94 @@ def verify_hvp(
         True
     """
     names, tensors = _trainable(params)
-    probe = _Probe(loss_fn, tensors)
-    gradient, product = probe.gradient_and_product()
-    with computing_in_float64(tensors) if float64 else contextlib.nullcontext():
+    probes.check_guards()
+    loss = RepeatableLoss(loss_fn, tensors)
+    report, is_final = _check(loss, names, tolerance, float64)
+    has_zeros = any(tensor.numel() and not tensor.any() for tensor in tensors)
+    if is_final and not (report.ok and has_zeros and float64):
+        return report
+    with loss.nearby():
+        return _check(loss, names, tolerance, float64)[0] if _is_defined(loss) else report
+
+
+def _check(
+    loss: RepeatableLoss, names: list[str], tolerance: float, float64: bool
+) -> tuple[HvpReport, bool]:
+    """The report at the present weights, and False if a kink may be to blame for it."""
+    gradient, product = loss.gradient_and_product()
+    with computing_in_float64(loss.params) if float64 else contextlib.nullcontext():
         if float64:
-            wide_gradient, wide_product = probe.gradient_and_product()
+            narrow, (gradient, wide_product) = gradient, loss.gradient_and_product()
             # The product as training computes it is the better witness, where it is comparable.
-            if not _norm(_distances(gradient, wide_gradient)) <= _SAME_GRADIENT * _size(gradient):
+            if not math.hypot(*_distances(narrow, gradient)) <= _SAME_GRADIENT * norm(narrow):
                 product = wide_product
-        reports = []
-        for step in _FLOAT64_STEPS if float64 else _OWN_PRECISION_STEPS:
-            reports.append(_compare(names, product, probe.difference(step), tolerance))
-            if reports[-1].ok:
-                break
-    return min(reports, key=lambda report: report.relative_error)
+        trial = _Trial(loss, names, tolerance, gradient, product)
+        report, step = trial.best(_FLOAT64_STEPS if float64 else _OWN_PRECISION_STEPS)
+        if not report.ok:
+            convicted = trial.conviction(_SMALL_STEP if float64 else step) is not None
+            return report, convicted or not math.isfinite(norm(product))
+        # A kernel that rounds inside hides from a small step just what its product may lack.
+        conviction = trial.conviction(_LARGE_STEP) if step < _LARGE_STEP else None
+        return (report if conviction is None else conviction), True
 
 
-class _Probe:
-    """Evaluates the loss again and again from the same random state and buffers."""
+@dataclass(frozen=True)
+class _Trial:
+    """One product against differences around the weights at which it was taken."""
 
-    def __init__(self, loss_fn: Callable[[], Tensor], params: list[Tensor]) -> None:
-        self._loss_fn = loss_fn
-        self._params = params
-        self._random = forward_state.RandomState(forward_state.devices_in_use(params))
-        generator = torch.Generator().manual_seed(0)
-        self._direction = [_random_like(param.detach(), generator) for param in params]
+    loss: RepeatableLoss
+    names: list[str]
+    tolerance: float
+    gradient: list[Tensor]
+    product: list[Tensor]
 
-    def gradient_and_product(self) -> tuple[list[Tensor], list[Tensor]]:
-        with self._loss() as loss:
-            grads = differentiable_gradients(loss, self._params, allow_opaque=True)
-            if all(grad is None for grad in grads):
-                raise ValueError("The loss does not depend on any of params.")
-            slopes = [
-                (grad.to_dense() * direction.to(grad.dtype)).sum()
-                for grad, direction in zip(grads, self._direction, strict=True)
-                if grad is not None and grad.requires_grad
-            ]
-            return self._dense(grads), self._gradient(slopes)
+    def best(self, steps: Iterable[float]) -> tuple[HvpReport, float]:
+        """A wrong product agrees with no step that registers, so the best can be kept."""
+        failed, slope = [], self.loss.slope(self.gradient)
+        for step in steps:
+            (above, ahead), (below, behind) = self.loss.at(step), self.loss.at(-step)
+            report = self._report(_quotient(ahead, behind, 2 * step))
+            should_move = abs(step * slope) > 8 * sys.float_info.epsilon * abs(above)
+            if not report.ok:
+                failed.append((report, step))
+            elif above != below or not should_move:
+                return report, step
+        if not failed:
+            raise RuntimeError(
+                "The loss has a gradient but did not change at any step, so differences can show "
+                "nothing. Give verify_hvp a loss that is computed in a wider float type."
+            )
+        return min(failed, key=lambda entry: entry[0].relative_error)
 
-    def difference(self, step: float) -> list[Tensor]:
-        ahead, behind = self._gradient_at(step), self._gradient_at(-step)
-        return [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
+    def conviction(self, step: float) -> HvpReport | None:
+        """The failing report at this step, unless a kink or rounding could account for it."""
+        try:
+            central = _quotient(self.loss.at(step)[1], self.loss.at(-step)[1], 2 * step)
+            if report := self._report(central):
+                return None
+            error = math.hypot(*_distances(self.product, central))
+            for side in (3 * step, -3 * step):
+                one_sided = _quotient(self.loss.at(side)[1], self.gradient, side)
+                if not _MARGIN * math.hypot(*_distances(one_sided, central)) < error:
+                    return None
+        except _OUTSIDE_DOMAIN:
+            return None
+        return report
 
-    def _gradient_at(self, step: float) -> list[Tensor]:
-        with contextlib.ExitStack() as stack:
-            for param, direction in zip(self._params, self._direction, strict=True):
-                moved = param.data.add(direction.to(param.dtype), alpha=step)
-                forward_state.set_until_exit(stack, param, "data", moved)
-            return self._gradient([stack.enter_context(self._loss())])
+    def _report(self, difference: list[Tensor]) -> HvpReport:
+        scale = max(norm(self.product), norm(difference)) or 1.0
+        errors = [distance / scale for distance in _distances(self.product, difference)]
+        errors = [math.inf if math.isnan(error) else error for error in errors]
+        ranked = sorted(zip(self.names, errors, strict=True), key=lambda entry: -entry[1])
+        total = math.hypot(*errors)
+        return HvpReport(total <= self.tolerance, total, tuple(ranked[:_WORST_LISTED]))
 
-    def _gradient(self, terms: list[Tensor]) -> list[Tensor]:
-        if not terms:
-            return self._dense([None] * len(self._params))
-        with autocast_disabled(self._params):
-            return self._dense(torch.autograd.grad(terms, self._params, allow_unused=True))
 
-    def _dense(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
-        return [
-            torch.zeros_like(param) if grad is None else grad.detach().to_dense()
-            for param, grad in zip(self._params, grads, strict=True)
-        ]
-
-    @contextlib.contextmanager
-    def _loss(self) -> Iterator[Tensor]:
-        with contextlib.ExitStack() as stack:
-
-            def lend_copies_of_buffers(module: nn.Module) -> None:
-                for name, buffer in forward_state.own_buffers(module).items():
-                    forward_state.set_until_exit(stack, module, name, buffer.clone())
-
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(self._random.replayed())
-            stack.enter_context(forward_state.before_each_module(lend_copies_of_buffers))
-            loss = self._loss_fn()
-            if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-                raise ValueError("loss_fn must return a one-element tensor that needs a gradient.")
-            if not loss.isfinite():
-                raise ValueError(
-                    f"loss_fn returned {loss.item()}. Give it a batch with a finite loss."
-                )
-            yield loss
+def _is_defined(loss: RepeatableLoss) -> bool:
+    try:
+        return math.isfinite(norm(loss.at(0)[1]))
+    except _OUTSIDE_DOMAIN:
+        return False
 
 
 def _trainable(
@@ -184,28 +202,9 @@ def _trainable(
     return list(unique.values()), list(unique)
 
 
-def _random_like(param: Tensor, generator: torch.Generator) -> Tensor:
-    size = _size([param]) / math.sqrt(max(param.numel(), 1)) or _SIZE_OF_ZERO_PARAMETER
-    return (torch.randn(param.shape, generator=generator, device="cpu") * size).to(param)
-
-
-def _compare(
-    names: list[str], product: list[Tensor], difference: list[Tensor], tolerance: float
-) -> HvpReport:
-    scale = max(_size(product), _size(difference)) or 1.0
-    errors = [distance / scale for distance in _distances(product, difference)]
-    errors = [math.inf if math.isnan(error) else error for error in errors]
-    ranked = sorted(zip(names, errors, strict=True), key=lambda entry: -entry[1])
-    return HvpReport(_norm(errors) <= tolerance, _norm(errors), tuple(ranked[:_WORST_LISTED]))
+def _quotient(ahead: list[Tensor], behind: list[Tensor], width: float) -> list[Tensor]:
+    return [(a - b) / width for a, b in zip(ahead, behind, strict=True)]
 
 
 def _distances(first: list[Tensor], second: list[Tensor]) -> list[float]:
-    return [_size([a - b]) for a, b in zip(first, second, strict=True)]
-
-
-def _size(tensors: list[Tensor]) -> float:
-    return _norm(tensor.cpu().double().norm().item() for tensor in tensors)
-
-
-def _norm(values: Iterable[float]) -> float:
-    return math.hypot(*values)
+    return [norm([a - b]) for a, b in zip(first, second, strict=True)]

@@ -1,6 +1,7 @@
 """Runs code that was written for a narrower float type in float64, without its knowing."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from sgdhess_fused.hessian.forward_state import before_each_module, set_until_exit
 from sgdhess_fused.torch_private.autograd import (
+    GROUPED_MM,
     TorchDispatchMode,
     aliases_an_argument,
     tree_map_only,
@@ -87,10 +89,28 @@ class _WidenStrictFunctions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: Any = None
+) -> Tensor:
+    """The product of a mixture of experts, for which torch has no float64 kernel."""
+    if offs is None:
+        return a @ b
+    spans = [slice(*span) for span in itertools.pairwise([0, *offs.tolist()])]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, span] @ b[span] for span in spans])
+    result = a.new_zeros(a.shape[-2], b.shape[-1])
+    for group, span in enumerate(spans):
+        if a.dim() == 2:
+            result[span] = a[span] @ b[group]
+        else:
+            result[:, span] = a[group] @ b[:, span]
+    return result
+
+
 class _WidenOperators(TorchDispatchMode):
     """Works beneath autograd, so it reaches backward passes and recomputations too."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not aliases_an_argument(func):
             args, kwargs = _widened((args, kwargs))
-        return func(*args, **(kwargs or {}))
+        return (_grouped_mm if func is GROUPED_MM else func)(*args, **(kwargs or {}))

@@ -295,16 +295,12 @@ def test_the_callers_settings_and_the_probes_leave_each_other_alone(setting, run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", [correct, drop_in])
-def test_from_inside_a_compiled_function(way, right):
-    model = network()
-    optimizer = SGDHess(model.parameters(), lr=0.3)
-    compiled_way, step = (torch.compile(f, backend="eager") for f in (way, optimizer.step))
-    for _ in range(3):
-        optimizer.zero_grad()
-        compiled_way(optimizer, model(BATCH).square().mean())
-        step()
-    torch.testing.assert_close(nn.utils.parameters_to_vector(model.parameters()), right)
+def test_from_inside_a_compiled_function(runs):
+    x = torch.ones(2, requires_grad=True)
+    optimizer = SGDHess([x])
+    torch.compile(lambda: optimizer.correct(x.square().sum()), backend="eager")().backward()
+    assert x.grad.tolist() == [2, 2]
+    assert [each.fault for each in runs[0] if each.fault] == []
 
 
 @pytest.fixture

@@ -30,6 +30,8 @@ class Case(NamedTuple):
 class _Cube(torch.autograd.Function):
     """x³, with the backward that it is given."""
 
+    __module__ = "probe"  # it stands for a user's Function, and must not be trusted as ours
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, backward: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         ctx.save_for_backward(x)
@@ -42,6 +44,8 @@ class _Cube(torch.autograd.Function):
 
 
 class _MarkedCube(_Cube):
+    __module__ = _Cube.__module__
+
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from sgdhess_fused.devices import scalar_dtype
 from sgdhess_fused.distributed import wrappers
 from sgdhess_fused.distributed.dtensor import local
-from sgdhess_fused.hessian import function_hooks
+from sgdhess_fused.hessian import function_hooks, probes
 from sgdhess_fused.hessian.corrected_loss import HessianTerm, TermReport, check_loss, corrected_loss
 from sgdhess_fused.hessian.derivatives.registry import singular_operators
 from sgdhess_fused.hessian.gradients import drop_in_graph
@@ -93,7 +93,10 @@ class Corrector:
         weight = number("weight", weight)
         wrappers.check_correct(inputs.params)
         ticket = self.log.open(inputs.params, loss)
-        corrected = build(_Call(self, ticket, weight, inputs))
+        call = _Call(self, ticket, weight, inputs)
+        if call.needs_hvp:
+            probes.check_guards()
+        corrected = build(call)
         self.log.expect(ticket)
         return corrected
 
@@ -170,6 +173,7 @@ class Corrector:
         self, inputs: CorrectionInputs, grads: Tensors, scaler: Scaler | None, is_guarded: bool
     ) -> StepTerm:
         params = inputs.params
+        probes.check_guards()
         wrappers.check_drop_in(params)
         if scaler is not None and scaler.grad_scale is None:
             raise RuntimeError(

@@ -54,7 +54,13 @@ def load() -> Extension:
 
     spec = importlib.machinery.PathFinder.find_spec(f"{PACKAGE.name}._native", [str(folder)])
     if spec is None or spec.loader is None:
-        return Extension(problem=f"the extension was built for another Python; {REINSTALL}")
+        others = [file.name for file in folder.glob("_native.*") if file.suffix in (".so", ".pyd")]
+        cause = (
+            f"the extension was built for another Python ({', '.join(sorted(others))})"
+            if others
+            else f"the extension's file is missing from {folder}"
+        )
+        return Extension(problem=f"{cause}; {REINSTALL}")
     try:
         # torch is already imported, so the extension binds to its OpenMP and shares its threads.
         module = importlib.util.module_from_spec(spec)

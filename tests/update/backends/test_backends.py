@@ -43,6 +43,18 @@ def test_an_unknown_instruction_set(monkeypatch):
         SGDHess(parameters(), backend="native")
 
 
+@pytest.mark.parametrize(
+    ("files", "match"), [([], "file is missing"), (["_native.cpython-27.so"], "another Python")]
+)
+def test_a_missing_extension_is_told_from_another_pythons(files, match, tmp_path, monkeypatch):
+    (tmp_path / "build_report.json").write_text(json.dumps(extension.load().report))
+    for name in files:
+        (tmp_path / name).touch()
+    monkeypatch.setattr(extension, "PACKAGE", tmp_path / "package")
+    monkeypatch.setattr(extension, "_build_folder", lambda: tmp_path)
+    assert match in extension.load.__wrapped__().problem
+
+
 def test_an_extension_older_than_its_sources_is_not_loaded(tmp_path, monkeypatch):
     (tmp_path / "csrc").mkdir()
     (tmp_path / "csrc" / "layout.h").write_text("// changed")

@@ -133,9 +133,9 @@ def test_arithmetic_between_loads_is_noticed(kernels):
 
 def test_planted_narrow_accesses_spills_and_fp32_scalars_are_noticed(tmp_path):
     edits = [
-        ("cuda/kernel.cuh", "kLanes, true>", "kLanes, false>"),
+        ("cuda/kernel.cuh", "kVectorSize, true>", "kVectorSize, false>"),
         ("cuda/kernel.cuh", "(kThreads, resident_blocks<Element, T>())", "(kThreads, 8)"),
-        ("scalars.h", "c.keep = Real(keep)", "c.keep = float(keep)"),
+        ("scalars.h", "coef = Real(momentum_coef)", "coef = float(momentum_coef)"),
     ]
     kernels, _ = compile_kernels(altered_sources(tmp_path, edits, "f64"), "9.0", tmp_path)
     mixing = [k for k in kernels if k.format == "ddd" and k.sweep is Sweep.SINGLE]

@@ -4,7 +4,7 @@
 //   Value                 a vector of Real, with + − × ÷
 //   load(base, wanted)    the stored bits; zeros, and no access, if not wanted or past the end
 //   store(base, bits)
-//   widen(bits), narrow<Stored>(value), sqrt(value)
+//   widen(bits), narrow<Stored>(value), sqrt(value), where_equal(a, b, yes, no)
 // Loads are apart from widening so that a GPU thread has all of them in flight at once.
 #pragma once
 
@@ -32,8 +32,16 @@ struct Weights {
 
   SGDHESS_INLINE Value value() const { return Io::widen(weight_bits); }
 
+  // A remainder that would round the weight to another value was left by one since overwritten.
+  // The factor keeps a remainder that was itself rounded up to half of the last place.
+  SGDHESS_INLINE Value remainder() const {
+    const Value stored = Io::widen(compensation_bits);
+    const Value sum = value() + typename T::Real(1 - 0x1p-11) * stored;
+    return Io::where_equal(Io::widen(Io::template narrow<Weight>(sum)), value(), stored, Value{});
+  }
+
   SGDHESS_INLINE void move(const Io& io, Value delta) const {
-    if (compensation) delta = delta + Io::widen(compensation_bits);
+    if (compensation) delta = delta + remainder();
     const Bits moved = Io::template narrow<Weight>(value() + delta);
     io.store(weight, moved);
     if (compensation) {
@@ -137,8 +145,10 @@ struct AdamElement {
       Value delta = c.step_size * (m / (Io::sqrt(v) + c.eps));
       Value iterate = x.value();
       if (c.last_lookahead_scale != 0) {
-        const Value lookahead_offset =
-            c.last_lookahead_scale * (last_m / (Io::sqrt(last_v) + c.last_eps));
+        // Where v was pruned unseen, m/eps would be a huge step that was never taken.
+        const Value last_direction =
+            Io::where_equal(last_v, Value{}, Value{}, last_m / (Io::sqrt(last_v) + c.last_eps));
+        const Value lookahead_offset = c.last_lookahead_scale * last_direction;
         delta = delta - lookahead_offset;
         iterate = iterate - lookahead_offset;
       }

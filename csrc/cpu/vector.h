@@ -181,6 +181,10 @@ struct CpuIo {
     return Bits<Stored>::narrow(value);
   }
 
+  static SGDHESS_INLINE Value where_equal(Value a, Value b, Value yes, Value no) {
+    return a == b ? yes : no;
+  }
+
   static SGDHESS_INLINE Value sqrt(Value value) {
 #if defined(__AVX2__)
     if constexpr (sizeof(Real) == 4) return _mm256_sqrt_ps(value);

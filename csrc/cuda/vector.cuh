@@ -91,6 +91,13 @@ struct CudaIo {
     return cast<Bits<Stored>>(convert<Stored>(value));
   }
 
+  static SGDHESS_INLINE Value where_equal(const Value& a, const Value& b, Value yes,
+                                          const Value& no) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) yes.at[i] = a.at[i] == b.at[i] ? yes.at[i] : no.at[i];
+    return yes;
+  }
+
   static SGDHESS_INLINE Value sqrt(Value value) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -51,7 +51,10 @@ def load_weights(tile: Tile, tensor: Tensor, read: tl.tensor, moved: tl.tensor) 
 def move(tile: Tile, tensor: Tensor, weights: Weights, delta: tl.tensor) -> None:
     x = widen(weights.weight)
     if weights.weight.dtype.primitive_bitwidth == 16:
-        delta += widen(weights.compensation)
+        # A remainder that would round the weight to another value is not this weight's.
+        remainder = widen(weights.compensation)
+        rounded = widen(narrow(x + (1 - 2**-11) * remainder, weights.weight.dtype))
+        delta += tl.where(rounded == x, remainder, 0)
     moved = narrow(x + delta, weights.weight.dtype)
     store(tile, tile.weight, moved, True)
     if weights.weight.dtype.primitive_bitwidth == 16:
@@ -151,7 +154,8 @@ def adam_element(
         delta = c.step_size * divide_by_root(m, v, c.eps)
         iterate = widen(weights.weight)
         if c.last_lookahead_scale != 0:
-            lookahead_offset = c.last_lookahead_scale * divide_by_root(last_m, last_v, c.last_eps)
+            last_direction = tl.where(last_v == 0, 0, divide_by_root(last_m, last_v, c.last_eps))
+            lookahead_offset = c.last_lookahead_scale * last_direction
             delta -= lookahead_offset
             iterate -= lookahead_offset
         move(tile, tensor, weights, delta - c.weight_decay * iterate)

@@ -1,5 +1,6 @@
 """The per-coordinate variant, which the paper leaves as future work."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ class AdamRule(Rule):
     )
     momentum_key, second_key = "exp_avg", "exp_avg_sq"
     always_has_second = True
+    decouples_weight_decay = True
     param_scalars = (*Rule.param_scalars, ParamScalar.STEP_EPS)
 
     def read_group(self, group: Mapping[str, Any]) -> GroupOptions:
@@ -47,8 +49,8 @@ class AdamRule(Rule):
     def direction(self, state: ParamState) -> Tensor:
         direction = torch.empty_like(state["exp_avg"])
         denominator = torch.sqrt(local(state["exp_avg_sq"]), out=local(direction))
-        # Where there was no step there is no step_eps, and this could be 0/0.
-        denominator.add_(state["step_eps"]).masked_fill_(state["step_scale"] == 0, 1)
+        # Where v is zero there was no step, or v was pruned unseen and m/eps would be huge.
+        torch.threshold_(denominator, 0, math.inf).add_(state.get("step_eps", 0))
         torch.div(local(state["exp_avg"]), denominator, out=denominator)
         return direction
 
@@ -57,6 +59,7 @@ class AdamRule(Rule):
     ) -> Moments:
         assert old.second is not None
         direction = old.momentum / (old.second.sqrt() + old.scalars[ParamScalar.STEP_EPS])
+        direction = torch.where(old.second == 0, 0, direction)
         offset = times(old.scalars[ParamScalar.LOOKAHEAD_SCALE], direction)
         u = old.grad + times(group.correction * group.momentum_coef / alpha, old.hvp)
         v = group.beta2 * old.second + (1 - group.beta2) * u * u

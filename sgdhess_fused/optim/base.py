@@ -12,9 +12,11 @@ from torch.optim.optimizer import ParamsT
 from sgdhess_fused import devices
 from sgdhess_fused.distributed import wrappers
 from sgdhess_fused.optim import checkpoints, options
+from sgdhess_fused.optim.checkpoint_names import by_name
 from sgdhess_fused.optim.correction_inputs import InStep, RuleInputs
-from sgdhess_fused.optim.corrector import Corrector
+from sgdhess_fused.optim.corrector import Corrector, StepTerm
 from sgdhess_fused.optim.hvp_source import HvpSource
+from sgdhess_fused.torch_private.autograd import version
 from sgdhess_fused.torch_private.optim import GradScalerSupport, disable_dynamo
 from sgdhess_fused.update import backends, checks, cuda_graphs
 from sgdhess_fused.update.displacement import displacements
@@ -57,21 +59,30 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         # These two live in the groups because torch.distributed.checkpoint saves nothing else.
         defaults = defaults | {"rule": self.rule.name, "format_version": checkpoints.FORMAT_VERSION}
+        self.defaults = defaults
         self._read_groups([defaults])
         self._start(skips=0)
         super().__init__(params, defaults)
 
     def _start(self, skips: int) -> None:
         wrappers.check_new_optimizer()
-        self._update = FusedUpdate(skips)
+        self._update = FusedUpdate(self.rule, skips)
         self._corrector = Corrector(measures_gradient_norm=self.rule.needs_gradient_norm)
         self._in_step: InStep = {}
+        # The drop-in way spends the gradients' graph, so a step that then fails keeps its product.
+        self._kept: tuple[list[Tensor | None], object, StepTerm] | None = None
 
     def _read_groups(self, groups: list[dict[str, Any]]) -> list[GroupOptions]:
         backends.check_name(groups[0]["backend"])
         read = []
         for group in groups:
             options.check_whole_optimizer(group, groups[0])
+            options.refuse_lacking(
+                group,
+                self.defaults,
+                type(self).__name__,
+                decouples=self.rule.decouples_weight_decay,
+            )
             read.append(self.rule.read_group(group))
             if group["lookahead"] and not read[-1].grad_coef:
                 raise ValueError(
@@ -113,7 +124,6 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
 
     def _check_new_group(self, first: dict[str, Any]) -> None:
         group, name = self.param_groups[-1], checks.namer(self.param_groups)
-        options.refuse_options_of_other_rules(group, self.defaults, type(self).__name__)
         self._read_groups([first, group])
         options.number("lr", group["lr"])  # the one time that a device's lr is worth a wait
         wrappers.check_new_group(self, group["params"])
@@ -167,7 +177,25 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
         return self._corrector.correct(loss, weight, self._inputs_to_correct())
 
     def _correction_inputs(self, groups: list[GroupOptions]) -> RuleInputs:
-        return RuleInputs(self.rule, self.param_groups, groups, self.state, self._in_step)
+        params = self._params()
+        is_planned = self._notice_edits(params)
+        return RuleInputs(
+            self.rule,
+            self.param_groups,
+            groups,
+            self.state,
+            self._in_step,
+            params,
+            self._update.edits,
+            is_planned,
+        )
+
+    def _notice_edits(self, params: list[Tensor]) -> bool:
+        edits = self._update.edits
+        is_planned = self._update.notice_edits(self.param_groups, params, self.state)
+        if self._update.edits != edits:
+            self._in_step.clear()
+        return is_planned
 
     def _inputs_to_correct(self) -> RuleInputs:
         groups = self._read_groups(self.param_groups)
@@ -198,6 +226,7 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
         """
         super().zero_grad(set_to_none)
         self._corrector.zero_grad()
+        self._kept = None
 
     @disable_dynamo
     def step(  # type: ignore[override]
@@ -242,8 +271,6 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
         first = self.param_groups[0]
         if capturing := devices.is_capturing():
             cuda_graphs.check_capturable(self.param_groups, self.defaults)
-        if "max_norm" in first and "max_norm" not in self.defaults:
-            options.refuse_options_of_other_rules(first, self.defaults, type(self).__name__)
         groups = self._read_groups(self.param_groups)
         inputs = self._correction_inputs(groups)
         params = inputs.params
@@ -256,7 +283,9 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
 
         grad_scale, found_inf = self._scaler_inputs()
         may_be_state_init = self._may_be_state_init(groups)
-        term = self._corrector.step_term(
+        marks = has_graph and hvps is None and (self._update.edits, _marks(grads))
+        kept = self._kept[2] if self._kept and self._kept[1] == marks else None
+        term = kept or self._corrector.step_term(
             inputs,
             grads,
             has_graph=has_graph,
@@ -266,6 +295,7 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
             grad_scale=grad_scale,
             found_inf=found_inf,
         )
+        self._kept = (grads, marks, term) if term.source is HvpSource.DROP_IN else None
         products = given if term.hvps is None else term.hvps
         # GradScaler has looked at .grad alone.
         has_unchecked_hvps = found_inf is not None and any(h is not None for h in products)
@@ -282,18 +312,22 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
             lookahead=bool(first["lookahead"]),
             skip_nonfinite=bool(first["skip_nonfinite"]) or has_unchecked_hvps,
         )
-        self._update.run(step, self.param_groups, params, self.state)
 
-        self._corrector.end_step()
-        inputs.end_step()
-        if capturing:
-            self.param_groups[:] = [
-                cuda_graphs.CapturedGroup(group, self.defaults) for group in self.param_groups
-            ]
-        if has_graph:  # the graph holds the parameter, which holds the graph
-            for param, grad in zip(params, grads, strict=True):
-                if grad is not None and grad.requires_grad:
-                    param.grad = grad.detach()
+        def end_step() -> None:
+            """An interrupt makes this start again, so it must be harmless to repeat."""
+            self._corrector.end_step()
+            inputs.end_step()
+            self._kept = None
+            if capturing:
+                self.param_groups[:] = [
+                    cuda_graphs.CapturedGroup(group, self.defaults) for group in self.param_groups
+                ]
+            if has_graph:  # the graph holds the parameter, which holds the graph
+                for param, grad in zip(params, grads, strict=True):
+                    if grad is not None and grad.requires_grad:
+                        param.grad = grad.detach()
+
+        self._update.run(step, self.param_groups, params, self.state, inputs.is_planned, end_step)
 
     def _may_be_state_init(self, groups: list[GroupOptions]) -> Tensor | None:
         """To make a fresh optimizer's state, torch.distributed.checkpoint steps with lr = g = 0."""
@@ -341,6 +375,7 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
             [tensor([-0.2500, -0.5000])]
         """
         params = self._params()
+        self._notice_edits(params)
         steps = displacements(self.rule, self.state, params)
         return [
             torch.zeros_like(p.data if is_lazy(p) else p) if d is None else d.to(p.dtype)
@@ -362,7 +397,8 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
             >>> optimizer.stats()["clip_factor"].item()
             0.5
         """
-        return self._update.stats(len(self.param_groups), self._params()[0].device)
+        device = next((param.device for param in self._params()), torch.device("cpu"))
+        return self._update.stats(len(self.param_groups), device, self.state)
 
     def state_dict(self) -> dict[str, Any]:
         """The options and the state, as in torch, and the count of skipped steps.
@@ -372,16 +408,23 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
             ['param_groups', 'skips', 'state']
         """
 
+        def notice_edits(_: object) -> None:
+            self._notice_edits(self._params())
+
         def add_skips(_: object, checkpoint: dict[str, Any]) -> None:
             checkpoint["skips"] = self._update.skips
 
-        with self.register_state_dict_post_hook(add_skips, prepend=True):
+        with (
+            self.register_state_dict_pre_hook(notice_edits),
+            self.register_state_dict_post_hook(add_skips, prepend=True),
+        ):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this class, torch's SGD (AdamHess: AdamW) or the authors' class.
 
-        As in torch, the checkpoint's options replace the optimizer's; `backend` alone stays.
+        As in torch, the checkpoint's options replace the optimizer's; `backend` alone stays. If
+        both have parameter names, the state goes by name.
 
         Args:
             state_dict: what `state_dict()` returned. It is copied, not kept.
@@ -403,10 +446,13 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
                 f"Expected the result of state_dict(), not a {type(state_dict).__name__}."
             )
         self._refuse_if_captured("the loaded state")
+        self._notice_edits(self._params())  # state_dict() shares its tensors with the state
         loaded: dict[str, Any] = {}
 
         # As the innermost hooks, these follow the user's pre-hooks and precede their post-hooks.
         def read(_: object, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            checkpoints.check_keys(checkpoint)
+            checkpoint = by_name(checkpoint, self.param_groups)
             groups = checkpoints.read_groups(checkpoint, self.param_groups, self.rule)
             self._read_groups(groups)
             with making_state():
@@ -419,6 +465,7 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
         def install(_: object) -> None:
             self.state.update(loaded["state"])
             self._start(loaded["skips"])
+            self._notice_edits(self._params())
 
         with (
             self.register_load_state_dict_pre_hook(read),
@@ -427,6 +474,7 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._notice_edits(self._params())
         return super().__getstate__() | {"skips": self._update.skips}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -436,3 +484,9 @@ class HessianOptimizer(GradScalerSupport, torch.optim.Optimizer):
         self._start(state.pop("skips", 0))
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # torch has just added it; it is no option here
+        self._notice_edits(self._params())
+
+
+def _marks(grads: list[Tensor | None]) -> list[object]:
+    """A value that stays equal for as long as the gradients are left alone."""
+    return [grad is not None and (id(grad), version(grad)) for grad in grads]

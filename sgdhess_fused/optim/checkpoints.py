@@ -16,7 +16,7 @@ from sgdhess_fused.distributed.dtensor import is_sharded
 from sgdhess_fused.update.checks import namer
 from sgdhess_fused.update.rule import ParamState, Rule
 from sgdhess_fused.update.scalars import ParamScalar, state_key
-from sgdhess_fused.update.state import buffer_mismatch, new_buffer
+from sgdhess_fused.update.state import buffer_mismatch, new_buffer, shared_scalars
 
 FORMAT_VERSION = 1
 Options = dict[str, Any]
@@ -28,15 +28,18 @@ FOREIGN_OPTIONS = {
 }
 
 
-def read_groups(
-    checkpoint: Mapping[str, Any], current: Sequence[Options], rule: Rule
-) -> list[Options]:
-    """The checkpoint's groups, completed from the optimizer's."""
+def check_keys(checkpoint: Mapping[str, Any]) -> None:
     if not {"state", "param_groups"} <= checkpoint.keys():
         raise ValueError(
             f"This is not an optimizer's checkpoint: it has the keys {list(checkpoint)[:4]}, not "
             "'state' and 'param_groups'. Pass what optimizer.state_dict() returned."
         )
+
+
+def read_groups(
+    checkpoint: Mapping[str, Any], current: Sequence[Options], rule: Rule
+) -> list[Options]:
+    """The checkpoint's groups, completed from the optimizer's."""
     saved = checkpoint["param_groups"]
     sizes, wanted = ([len(group["params"]) for group in groups] for groups in (saved, current))
     if sizes != wanted:
@@ -105,6 +108,7 @@ def read_state(
         )
 
     state = {key: copy.deepcopy(checkpoint["state"][key]) for key in others}  # a subclass's own
+    shared = shared_scalars(rule, (checkpoint["state"].get(key, {}) for key, *_ in members))
     for index, (key, param, group, ours) in enumerate(members):
         entry = {k: v for k, v in checkpoint["state"].get(key, {}).items() if v is not None}
         for buffer in (rule.momentum_key, rule.second_key, "compensation", "displacement"):
@@ -114,8 +118,10 @@ def read_state(
                     "model or sharding: load the checkpoint that was saved with these weights. To "
                     "change the ranks, use torch.distributed.checkpoint."
                 )
-        if not ours:
+        # Users rebuild entries with torch's keys alone, and may save before the next step.
+        if not ours or entry.keys() <= rule.torch_checkpoint.state_keys:
             entry = _translated(entry, group, rule)
+            entry |= shared if entry else {}
         if entry:
             state[param] = _copied(entry, param, rule, group, name(index))
     return state

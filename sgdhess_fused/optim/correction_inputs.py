@@ -10,6 +10,7 @@ from torch import Tensor
 from sgdhess_fused import devices
 from sgdhess_fused.update import displacement
 from sgdhess_fused.update.rule import GroupOptions, ParamState, Rule
+from sgdhess_fused.update.state import completed, read_scalar, shared_scalars
 
 # By their ids, parameters that are past their first step and whose state gives them one c, each
 # with the `step` tensor that it had: a state that was reset or replaced has another. Learning this
@@ -27,18 +28,24 @@ class RuleInputs:
         groups: Sequence[GroupOptions],
         state: Mapping[Tensor, ParamState],
         in_step: InStep,
+        params: list[Tensor],
+        edits: int,
+        is_planned: bool,
     ) -> None:
+        """`edits` counts users' changes to d or c; unless `is_planned`, entries may be theirs."""
         self._rule, self._groups, self._state, self._in_step = rule, groups, state, in_step
         self._members = [group["params"] for group in param_groups]
         self._lookahead = bool(param_groups[0]["lookahead"])
-        self.params = [param for members in self._members for param in members]
+        self._param_groups, self._edits, self.is_planned = param_groups, edits, is_planned
+        self.params = params
 
     @property
     def needs_hvp(self) -> bool:
         return any(group.correction and group.momentum_coef for group in self._groups)
 
     def options(self) -> object:
-        return self._lookahead, [group.nesterov for group in self._groups], self._coef_options()
+        nesterov = [group.nesterov for group in self._groups]
+        return self._lookahead, nesterov, self._coef_options(), self.needs_hvp and self._edits
 
     def displacements(
         self, params: Sequence[Tensor], factor: Tensor | None = None
@@ -46,7 +53,7 @@ class RuleInputs:
         return displacement.displacements(self._rule, self._state, params, factor)
 
     def any_moved(self, params: Sequence[Tensor]) -> bool:
-        return displacement.any_moved(self._state, params)
+        return displacement.any_moved(self._rule, self._state, params)
 
     def coefs(self, params: Sequence[Tensor]) -> list[Tensor | float]:
         return list(map(self._coef_from_first_step, params))
@@ -76,9 +83,20 @@ class RuleInputs:
         return list(map(self._rule.correction_options, self._groups))
 
     def _entry(self, param: Tensor) -> ParamState:
-        """Without a momentum the next step is a first one, whatever else the state holds."""
+        """The scalars that c depends on, as the next step will find them; none before a first."""
         entry = self._state.get(param, {})
-        return entry if self._rule.momentum_key in entry else {}
+        if not self._rule.has_momentum(entry):
+            return {}
+        if self.is_planned:
+            return entry
+        group = self._param_groups[self._group_of[id(param)]]
+        entry = completed(self._rule, group, entry) | self._shared_scalars
+        keys = filter(None, ("step", self._rule.coef_state_key, *self._shared_scalars))
+        return {key: read_scalar(entry[key], key, param.device) for key in keys}
+
+    @cached_property
+    def _shared_scalars(self) -> ParamState:
+        return shared_scalars(self._rule, (self._state.get(param, {}) for param in self.params))
 
     def _coef(self, param: Tensor) -> Tensor | float:
         group = self._groups[self._group_of[id(param)]]

@@ -140,11 +140,11 @@ class Corrector:
         options = inputs.options()
         if any(then != options for then, _ in self.arrived):
             raise RuntimeError(
-                "The groups or their options changed between correct() and step(), and .grad holds "
-                "the Hessian term for the old ones. Step schedulers after optimizer.step(), or set "
-                "options before correct()."
+                "The groups, their options or the state changed between correct() and step(), and "
+                ".grad holds the Hessian term for the old ones. Step schedulers after "
+                "optimizer.step(), and set options or edit optimizer.state before correct()."
             )
-        if not self.measures_gradient_norm:
+        if not (self.measures_gradient_norm and inputs.params):
             return StepTerm(HvpSource.CORRECTED_LOSS)
         device = inputs.params[0].device
         nothing = torch.full((), torch.nan, dtype=scalar_dtype(device), device=device)

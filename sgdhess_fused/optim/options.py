@@ -8,6 +8,12 @@ from typing import Any
 from torch import Tensor
 
 WHOLE_OPTIMIZER = ("max_norm", "backend", "skip_nonfinite", "kahan", "lookahead")
+# Ours and torch's, less the names that users and wrappers give their own keys (rho, alpha).
+CHANGES_THE_RULE = frozenset({
+    "momentum", "dampening", "nesterov", "max_norm", "K", "w", "betas", "amsgrad", "differentiable",
+    "momentum_decay", "centered", "lr_decay", "initial_accumulator_value", "beta2_decay", "etas",
+    "step_sizes", "lambd", "ns_steps", "ns_coefficients", "adjust_lr_fn",
+})  # fmt: skip
 # LinearLR's running product can end a rounding error below zero.
 ROUNDING = 1e-12
 
@@ -72,13 +78,19 @@ def max_norm(group: Mapping[str, Any]) -> float:
     return number("max_norm (None turns the clip off)", value, positive=True)
 
 
-def refuse_options_of_other_rules(
-    group: Mapping[str, Any], defaults: Mapping[str, Any], optimizer: str
+def refuse_lacking(
+    group: Mapping[str, Any], defaults: Mapping[str, Any], optimizer: str, *, decouples: bool
 ) -> None:
-    """torch ignores a key that it does not know, which here could pass for a clip that works."""
-    for name in ("momentum", "dampening", "nesterov", "max_norm", "K", "w", "betas"):
-        if name not in defaults and group.get(name):
+    """torch ignores a key that it does not know, which here could pass for an option that works."""
+    for name in CHANGES_THE_RULE.intersection(group):
+        if name not in defaults and group[name]:
             raise ValueError(f"{optimizer} has no option {name}. Remove it from the group.")
+    decoupled = group.get("decoupled_weight_decay")
+    if decoupled not in (None, decouples) and group["weight_decay"]:
+        raise ValueError(
+            f"{optimizer} has no option decoupled_weight_decay={decoupled}: AdamHess always "
+            "decouples the decay, and the other rules never do. Remove it from the group."
+        )
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -28,6 +28,18 @@ def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype | None)
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
 
 
+def version_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor whose version rises with that of `tensor`, and that does not hold it."""
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        counter = tensor.detach()
+        counter.data = counter.new_empty(0)
+    return counter
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
 class MetadataGuard:
     """Remembers tensors without holding them: type, dtype, device, shape, strides, flags.
 
@@ -38,7 +50,7 @@ class MetadataGuard:
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
         self._absent = [t is None for t in tensors]
         present = [t for t in tensors if t is not None]
-        self._is_full = len(present) == len(tensors)
+        self._is_full, self._is_empty = len(present) == len(tensors), not present
         self._guards = torch._C._dynamo.guards.TensorGuards(
             *present, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
@@ -46,6 +58,8 @@ class MetadataGuard:
     def matches(self, tensors: Sequence[Any]) -> bool:
         if self._is_full:
             return len(tensors) == len(self._absent) and self._guards.check(*tensors)
+        if self._is_empty:
+            return len(tensors) == len(self._absent) and set(map(type, tensors)) == {type(None)}
         if [t is None for t in tensors] != self._absent:
             return False
         return self._guards.check(*[t for t in tensors if t is not None])

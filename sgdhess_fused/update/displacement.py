@@ -8,7 +8,7 @@ from torch import Tensor
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
 from sgdhess_fused.torch_private.optim import foreach_mul
 from sgdhess_fused.update.rule import ParamState, Rule
-from sgdhess_fused.update.state import buffer_mismatch
+from sgdhess_fused.update.state import buffer_mismatch, read_scalar
 
 
 def displacements(
@@ -21,16 +21,19 @@ def displacements(
     found: list[Tensor | None] = [None] * len(params)
     by_device: dict[torch.device, list[tuple[int, ParamState]]] = {}
     for index, param in enumerate(params):
-        if "step_scale" in (entry := state.get(param, {})) and rule.momentum_key in entry:
-            if mismatch := buffer_mismatch(entry[rule.momentum_key], param):
-                raise ValueError(
-                    f"A parameter's {rule.momentum_key} {mismatch}. After replacing its data, "
-                    "start it afresh with `del optimizer.state[parameter]`."
-                )
+        if _records_a_step(rule, entry := state.get(param, {})):
+            for key in (rule.momentum_key, rule.second_key):
+                if key in entry and (mismatch := buffer_mismatch(entry[key], param)):
+                    raise ValueError(
+                        f"A parameter's {key} {mismatch}. After replacing its data, "
+                        "start it afresh with `del optimizer.state[parameter]`."
+                    )
             by_device.setdefault(param.device, []).append((index, entry))
 
     for device, members in by_device.items():
-        scales = torch.stack([entry["step_scale"].to(device) for _, entry in members])
+        scales = torch.stack(
+            [read_scalar(e["step_scale"], "step_scale", device) for _, e in members]
+        )
         if factor is not None:
             scales = scales * factor.to(device)
         directions = [rule.direction(entry).to(device) for _, entry in members]
@@ -46,6 +49,14 @@ def displacements(
     return found
 
 
-def any_moved(state: Mapping[Tensor, ParamState], params: Sequence[Tensor]) -> bool:
+def any_moved(rule: Rule, state: Mapping[Tensor, ParamState], params: Sequence[Tensor]) -> bool:
     """Whether the last step moved one of `params`. This waits for the device."""
-    return any(bool(state.get(p, {}).get("step_scale", 0)) for p in params)
+    entries = (state.get(param, {}) for param in params)
+    return any(_records_a_step(rule, entry) and bool(entry["step_scale"]) for entry in entries)
+
+
+def _records_a_step(rule: Rule, entry: ParamState) -> bool:
+    has_moments = rule.has_momentum(entry) and (
+        rule.second_key in entry or not rule.always_has_second
+    )
+    return has_moments and "step_scale" in entry

@@ -1,7 +1,8 @@
 """Runs a step on every device that has parameters, and joins their sums."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,16 +10,20 @@ from torch import Tensor
 from sgdhess_fused import devices
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES, Ranks, local, local_operand
 from sgdhess_fused.torch_private.optim import MetadataGuard, profiler_range
-from sgdhess_fused.update import backends, checks, cuda_graphs
+from sgdhess_fused.update import atomic, backends, checks, cuda_graphs
+from sgdhess_fused.update.edits import StateWatch
 from sgdhess_fused.update.plan import DeviceInputs, Operands, Runner, Step
 from sgdhess_fused.update.plan_cache import STATISTICS, Groups, PlanCache
-from sgdhess_fused.update.rule import ParamState
+from sgdhess_fused.update.rule import ParamState, Rule
 from sgdhess_fused.update.scalars import DeviceScalars, GlobalScalar
-from sgdhess_fused.update.state import making_state
+from sgdhess_fused.update.state import making_state, snapshot
 
 
 class FusedUpdate:
-    def __init__(self, skips: int = 0) -> None:
+    def __init__(self, rule: Rule, skips: int = 0) -> None:
+        self._rule = rule
+        self._watch: StateWatch | None = None
+        self.edits = 0  # how often users have changed d or c through the state
         self._cache: PlanCache | None = None
         self._runners: list[Runner] = []
         # Of the gradients and products that the runners were built for.
@@ -33,21 +38,54 @@ class FusedUpdate:
     def skips(self) -> int:
         return 0 if self._statistics is None else int(self._statistics[0])
 
+    def notice_edits(
+        self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, ParamState]
+    ) -> bool:
+        """Call before d is read. Returns whether the state is in the form that the plans need."""
+        cache, watch = self._cache, self._watch
+        is_planned = cache is not None and cache.is_current(groups, params, state)
+        if not (is_planned and watch is not None and watch.is_quiet()):
+            if watch is not None and watch.apply_edits(params, state):
+                self.edits += 1
+            self._watch = StateWatch(self._rule, params, state)
+        return is_planned
+
     def run(
-        self, step: Step, groups: Groups, params: list[Tensor], state: dict[Tensor, ParamState]
+        self,
+        step: Step,
+        groups: Groups,
+        params: list[Tensor],
+        state: dict[Tensor, ParamState],
+        is_planned: bool,
+        bookkeeping: atomic.Write,
     ) -> None:
-        with profiler_range("prepare"):
-            cache = self._cache
-            if cache is not None and not cache.is_current(groups, params, state):
-                cache = None
-            is_plain = PLAIN_TYPES.issuperset(map(type, (*params, *step.grads, *step.hvps)))
-            if not (is_plain and cache is not None and self._runners_fit(step)):
-                checks.check_operands(params, step.grads, step.hvps, checks.namer(groups))
-                step = step if is_plain else _on_local_shards(step, params)
-                if cache is None or not self._runners_fit(step):
-                    cache = self._bind(cache, step, groups, params, state)
-        if cache is not None:
-            self._sweep(step, cache)
+        """Take the whole step and then do `bookkeeping`, or change nothing.
+
+        `is_planned` is what `notice_edits` has just returned.
+        """
+        before = dict(vars(self))
+        undo: list[Callable[[], None]] = []
+        writes = None
+        try:
+            with profiler_range("prepare"):
+                cache = self._cache if is_planned else None
+                if cache is None or cache.is_sharded or not self._runners_fit(step):
+                    checks.check_operands(params, step.grads, step.hvps, checks.namer(groups))
+                    if not PLAIN_TYPES.issuperset(map(type, (*params, *step.grads, *step.hvps))):
+                        step = _on_local_shards(step, params)
+                    if cache is None or not self._runners_fit(step):
+                        undo.append(snapshot(state, params))
+                        cache = self._bind(cache, step, groups, params, state)
+            with profiler_range("update"):
+                writes = [*([] if cache is None else self._writes(step, cache)), bookkeeping]
+                atomic.carry_out(writes)
+        except BaseException:
+            if writes is None:
+                # The runners may be half bound, and hold copies.
+                before.update(_runners=[], _guards=None)
+                writes = [partial(vars(self).update, before), *undo]
+            atomic.finish(writes)
+            raise
 
     def _runners_fit(self, step: Step) -> bool:
         guards = self._guards
@@ -67,13 +105,13 @@ class FusedUpdate:
         if cache is None or not set(cache.stateless).isdisjoint(active):
             self._check_state_may_move()
             rates = {} if self._cache is None else self._cache.rates()
-            self._cache, self._runners = None, []  # frees state that was cleared
             with making_state():
                 cache = PlanCache(step.rule, groups, state, active, self._statistics, rates)
                 self._default_inputs = [_default_inputs(plan.device) for plan in cache.plans]
+            self._watch = StateWatch(step.rule, params, state)
+            self._cache, self._runners = cache if cache.plans else None, []
             if not cache.plans:
                 return None
-            self._cache = cache
         self._statistics = cache.plans[0].scalars.global_scalars[STATISTICS]
         self._runners = [
             backends.module(name).Runner(plan, step)
@@ -96,29 +134,31 @@ class FusedUpdate:
                 f"the old ones. {cuda_graphs.RELEASE}"
             )
 
-    def _sweep(self, step: Step, cache: PlanCache) -> None:
-        runs = [
-            runner.run(step, _packed(step.inputs, defaults))
-            for runner, defaults in zip(self._runners, self._default_inputs, strict=True)
-        ]
+    def _writes(self, step: Step, cache: PlanCache) -> list[atomic.Write]:
+        inputs = [_packed(step.inputs, defaults) for defaults in self._default_inputs]
+        runs = list(zip(self._runners, inputs, strict=True))
+        for runner, packed in runs:
+            runner.prepare(step, packed)
         needs_sums = step.needs_sums(cache.plans[0])
-        with profiler_range("update"):
-            for run in runs:
-                next(run)
-            if needs_sums and cache.plans[0].is_partial:
-                with profiler_range("join_sums"):
-                    _join_sums(cache, step.inputs.found_inf)
-            for run in runs:
-                next(run, None)
+        if needs_sums and cache.plans[0].is_partial:
+            with profiler_range("join_sums"):
+                _join_sums(cache, step.inputs.found_inf)
+        writes = [write for runner, packed in runs for write in runner.writes(step, packed)]
+        return [*writes, partial(self._end_step, cache, needs_sums)]
+
+    def _end_step(self, cache: PlanCache, took_norm: bool) -> None:
         if devices.is_capturing():
-            self.captured.append((cache, self._runners, self._default_inputs))
+            entries = [dict(p.states[p.param]) for plan in cache.plans for p in plan.params]
+            self.captured.append((cache, entries, self._runners, self._default_inputs))
             # What these runners set up was only recorded, not done; an eager step needs its own.
             self._guards = None
-        self._took_norm = needs_sums
+        self._took_norm = took_norm
         # Kernels write behind autograd's back; a graph that saved the old weights must notice.
         torch.autograd.graph.increment_version(self._written)
 
-    def stats(self, group_count: int, device: torch.device) -> dict[str, Tensor]:
+    def stats(
+        self, group_count: int, device: torch.device, state: Mapping[Tensor, ParamState]
+    ) -> dict[str, Tensor]:
         scalars = DeviceScalars(0, device).global_scalars
         if self._statistics is not None:
             scalars[STATISTICS] = self._statistics
@@ -127,9 +167,8 @@ class FusedUpdate:
         stats = {"momentum_norm": scalars[GlobalScalar.MOMENTUM_NORM]}
         if self._cache and not self._took_norm:
             # Only those who ask should pay for a sum that the step did not need.
-            stepped = set(map(id, self._written))
-            planned = [p for plan in self._cache.plans for p in plan.params]
-            momenta = [p.momentum for p in planned if id(p.param) in stepped]
+            entries = filter(self._rule.has_momentum, (state.get(p, {}) for p in self._written))
+            momenta = [local(entry[self._rule.momentum_key]) for entry in entries]
             stats["momentum_norm"] = torch.nn.utils.get_total_norm(momenta).to(scalars)
             if self._cache.ranks.size > 1:  # an all-reduce here would hang if one rank logs
                 del stats["momentum_norm"]

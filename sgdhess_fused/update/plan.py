@@ -1,13 +1,14 @@
 """What a step is, as plain data. The backends read it, and nothing changes it once it is built."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from sgdhess_fused.distributed.dtensor import local
+from sgdhess_fused.update.atomic import Write
 from sgdhess_fused.update.rule import GroupOptions, ParamState, Rule
 from sgdhess_fused.update.scalars import DeviceScalars
 
@@ -26,7 +27,7 @@ class PlannedParam(NamedTuple):
     group: int
     replicas: int  # ranks that add this same shard to the sums
     param: Tensor
-    state: ParamState
+    states: Mapping[Tensor, ParamState]
     rule: Rule
 
     @property
@@ -35,7 +36,7 @@ class PlannedParam(NamedTuple):
 
     @property
     def momentum(self) -> Tensor:
-        return local(self.state[self.rule.momentum_key])
+        return local(self.states[self.param][self.rule.momentum_key])
 
     @property
     def second(self) -> Tensor | None:
@@ -46,7 +47,8 @@ class PlannedParam(NamedTuple):
         return self._buffer("compensation")
 
     def _buffer(self, key: str) -> Tensor | None:
-        return local(self.state[key]) if key in self.state else None
+        state = self.states[self.param]
+        return local(state[key]) if key in state else None
 
 
 class Plan(NamedTuple):
@@ -96,9 +98,12 @@ class Runner(Protocol):
 
     def __init__(self, plan: Plan, step: Step) -> None: ...
 
-    def run(self, step: Step, inputs: Tensor) -> Iterator[None]:
-        """Take the step, pausing once when `plan.scalars.sums` holds this device's sums.
+    def prepare(self, step: Step, inputs: Tensor) -> None:
+        """Begin a step. `inputs` is `step.inputs` as one tensor on the device.
 
-        `inputs` is `step.inputs` as one tensor on the device. If `step.needs_sums(plan)`, the
-        caller makes the sums global during the pause.
+        If the step needs sums and the plan is partial, this leaves the device's part of them in
+        `plan.scalars.sums`, and the caller makes them global. It changes no weight and no state.
         """
+
+    def writes(self, step: Step, inputs: Tensor) -> list[Write]:
+        """The rest of the step, in order. Each allocates nothing and is harmless to repeat."""

@@ -5,11 +5,10 @@ compares all that the plans rest on, and any difference builds a new cache.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import starmap
-from operator import getitem, is_
+from itertools import chain, compress
+from operator import is_
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES, Ranks, local
@@ -18,7 +17,14 @@ from sgdhess_fused.update import backends, checks
 from sgdhess_fused.update.plan import Plan, PlannedParam
 from sgdhess_fused.update.rule import ParamState, Rule
 from sgdhess_fused.update.scalars import DeviceScalars, GlobalScalar, ParamScalar, state_key
-from sgdhess_fused.update.state import buffer_fits, buffer_mismatch, new_buffer
+from sgdhess_fused.update.state import (
+    buffer_fits,
+    buffer_mismatch,
+    completed,
+    new_buffer,
+    read_scalar,
+    shared_scalars,
+)
 
 Groups = Sequence[Mapping[str, Any]]
 STATISTICS = slice(GlobalScalar.SKIPS, None)
@@ -46,9 +52,9 @@ class PlanCache:
         """
         self._rule = rule
         self._params = params = [p for group in groups for p in group["params"]]
-        self._sharded = not PLAIN_TYPES.issuperset(map(type, params))
+        self.is_sharded = not PLAIN_TYPES.issuperset(map(type, params))
         group_of = [number for number, group in enumerate(groups) for _ in group["params"]]
-        held = [i for i, p in enumerate(params) if rule.momentum_key in state.get(p, ())]
+        held = [i for i, p in enumerate(params) if rule.has_momentum(state.get(p, {}))]
         members = {i: params[i] for i in sorted({*held, *starting})}
         self._check(members, state, checks.namer(groups))
         self.ranks = Ranks(params)
@@ -59,33 +65,43 @@ class PlanCache:
         devices = [params[positions[0]].device for positions in by_device.values()]
         self.backends = [backends.choose(groups[0]["backend"], device) for device in devices]
 
-        # Nothing above has changed anything, and nothing below can refuse.
+        # Below, entries gain and lose items but no tensor in them is written, so it can be undone.
         self._members = list(members.values())
         self.stateless = [i for i in range(len(params)) if i not in members]
-        self._buffers: list[tuple[ParamState, str]] = []
-        self._scalars: list[tuple[ParamState, str]] = []
-        first_state = dict(state[params[held[0]]]) if held else {}
+        self._state = state
+        buffers: list[Tensor] = []
+        adopted = shared_scalars(rule, (state[params[i]] for i in held))
         is_partial = len(devices) > 1 or self.ranks.size > 1
         self.plans = []
         for device, positions in zip(devices, by_device.values(), strict=True):
             scalars = DeviceScalars(len(positions), device)
             if statistics is not None:
                 scalars.global_scalars[STATISTICS] = statistics
-            shared = _adopt(scalars.global_scalars, rule.global_scalars, first_state)
+            shared = _adopt(scalars.global_scalars.data, rule.global_scalars, adopted)
+            rows = scalars.param_scalars.data  # its version counts users' writes alone
             planned = []
             for row, position in enumerate(positions):
                 param, group = params[position], group_of[position]
                 entry = state.setdefault(param, {})
                 if group in rates:
                     scalars.param_scalars[row, RATES] = rates[group]
-                self._fill(entry, param, groups[group], scalars.param_scalars[row], shared)
+                buffers += self._fill(entry, param, groups[group], rows[row], shared)
                 replicas = self.ranks.replicas(param)
-                planned.append(PlannedParam(position, row, group, replicas, param, entry, rule))
+                planned.append(PlannedParam(position, row, group, replicas, param, state, rule))
             self.plans.append(Plan(device, scalars, tuple(planned), is_partial))
-        self._entries = list(state.values())  # so that their ids stay theirs
-        self._structure = _structure(groups, params, state)
-        self._views = list(starmap(getitem, self._scalars))
-        tensors = self._tensors()
+        self._structure = _structure(groups, state)
+        self._listed = [*params, *state]
+
+        # Entries are found by their places, not held, so that clearing the state frees it.
+        member_ids, buffer_ids = set(map(id, self._members)), set(map(id, buffers))
+        self._is_member = [id(key) in member_ids for key in state]
+        values = self._values()
+        keys = chain.from_iterable(compress(state.values(), self._is_member))
+        scalar_keys = set(map(state_key, (*rule.param_scalars, *rule.global_scalars)))
+        self._is_view = [key in scalar_keys or key == "lead_scale" for key in keys]
+        self._is_buffer = [id(value) in buffer_ids for value in values]
+        self._views = list(compress(values, self._is_view))
+        tensors = self._tensors(values)
         self._guard = MetadataGuard(tensors)
         self._addresses = list(map(Tensor.data_ptr, tensors))
 
@@ -97,22 +113,29 @@ class PlanCache:
     def is_current(
         self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, ParamState]
     ) -> bool:
-        if _structure(groups, params, state) != self._structure:
+        if state is not self._state or _structure(groups, state) != self._structure:
             return False
-        try:
-            tensors = self._tensors()
-            return (
-                all(map(is_, starmap(getitem, self._scalars), self._views))
-                and self._guard.matches(tensors)
-                and list(map(Tensor.data_ptr, tensors)) == self._addresses
-            )
-        except KeyError:
+        values = self._values() if all(map(is_, [*params, *state], self._listed)) else []
+        if len(values) != len(self._is_view):
             return False
+        tensors = self._tensors(values)
+        return (
+            all(map(is_, compress(values, self._is_view), self._views))
+            and self._guard.matches(tensors)
+            and list(map(Tensor.data_ptr, tensors)) == self._addresses
+        )
 
-    def _tensors(self) -> list[Tensor]:
+    def _values(self) -> list[Any]:
+        """Those of the members' entries, end to end."""
+        values: list[Any] = []
+        for entry in compress(self._state.values(), self._is_member):
+            values += entry.values()
+        return values
+
+    def _tensors(self, values: list[Any]) -> list[Tensor]:
         # One scalar stands for all: code that offloads state through `.data` moves every tensor.
-        tensors: list[Any] = [*self._members, *starmap(getitem, self._buffers), *self._views[:1]]
-        return list(map(local, tensors)) if self._sharded else tensors
+        tensors = [*self._members, *compress(values, self._is_buffer), *self._views[:1]]
+        return list(map(local, tensors)) if self.is_sharded else tensors
 
     def _check(
         self, members: Mapping[int, Tensor], state: Mapping[Tensor, ParamState], name: checks.Namer
@@ -121,8 +144,9 @@ class PlanCache:
         for position, param in members.items():
             checks.check_layout_and_dtype(param, name(position))
             entry = state.get(param, {})
-            for key in (self._rule.momentum_key, self._rule.second_key, "compensation"):
-                if key in entry and (mismatch := buffer_mismatch(entry[key], param)):
+            for key in (self._rule.momentum_key, self._rule.second_key):
+                in_use = self._rule.has_momentum(entry) and key in entry
+                if in_use and (mismatch := buffer_mismatch(entry[key], param)):
                     raise ValueError(
                         f"The {key} of {name(position)} {mismatch}. After replacing a parameter's "
                         "data, start it afresh with `del optimizer.state[parameter]`."
@@ -136,38 +160,36 @@ class PlanCache:
         group: Mapping[str, Any],
         row: Tensor,
         global_scalars: ParamState,
-    ) -> None:
+    ) -> list[Tensor]:
+        """Complete `entry`, and return its buffers."""
         rule = self._rule
-        if rule.momentum_key not in entry:
+        if not rule.has_momentum(entry):
             stale = map(state_key, rule.scalars_in_use(group, entry))
-            for key in (rule.second_key, "compensation", *stale):
+            for key in (rule.momentum_key, rule.second_key, "compensation", *stale):
                 entry.pop(key, None)
         else:
-            entry.setdefault("step", 1)  # a momentum that the user supplied is not a first step
+            entry.update(completed(rule, group, entry))
             if group.get("nesterov") and rule.second_key not in entry:
                 entry[rule.second_key] = entry[rule.momentum_key].clone()  # d lay along m
 
         dtypes = rule.buffer_dtypes(param, group, entry)
-        if "compensation" not in dtypes:
+        # One that was not sliced along with the moments belongs to other weights.
+        if "compensation" not in dtypes or buffer_mismatch(entry.get("compensation"), param):
             entry.pop("compensation", None)
         for key, dtype in dtypes.items():
             if key not in entry or not buffer_fits(entry[key], param, dtype):
                 entry[key] = new_buffer(param, dtype, entry.get(key))
-        scalars = _adopt(row, rule.scalars_in_use(group, entry), entry) | global_scalars
-        entry.update(scalars)
-        self._buffers += [(entry, key) for key in dtypes]
-        self._scalars += [(entry, key) for key in scalars]
+        entry.update(_adopt(row, rule.scalars_in_use(group, entry), entry) | global_scalars)
+        entry["step_scale"] = entry["step_scale"].data  # a version of its own shows who set d
+        return [entry[key] for key in dtypes]
 
 
-def _structure(
-    groups: Groups, params: list[Tensor], state: Mapping[Tensor, ParamState]
-) -> tuple[Any, ...]:
+def _structure(groups: Groups, state: Mapping[Tensor, ParamState]) -> tuple[Any, ...]:
     first = groups[0]
     return (
         (first["backend"], first["kahan"], first["lookahead"]),
         [(len(group["params"]), group.get("nesterov")) for group in groups],
-        list(map(id, params)),
-        list(map(id, state.values())),
+        len(state),
     )
 
 
@@ -178,5 +200,5 @@ def _adopt(
     views = {state_key(scalar): values[scalar] for scalar in scalars}
     for key, view in views.items():
         if (value := entry.get(key)) is not None:
-            view.copy_(torch.as_tensor(value, dtype=view.dtype, device=view.device).reshape(()))
+            view.copy_(read_scalar(value, key, view.device))
     return views

@@ -100,6 +100,7 @@ class Rule(ABC):
     param_scalars: tuple[ParamScalar, ...] = (ParamScalar.STEP, ParamScalar.STEP_SCALE)
     global_scalars: tuple[GlobalScalar, ...] = ()
 
+    decouples_weight_decay = False
     needs_momentum_norm = False
     needs_gradient_norm = False
     starts_from_gradient = False  # a parameter's first step sets m = g, so its c is 0
@@ -113,6 +114,10 @@ class Rule(ABC):
     @abstractmethod
     def read_group(self, group: Mapping[str, Any]) -> GroupOptions:
         """Check one group's options and put them in the terms that all rules share."""
+
+    def has_momentum(self, state: ParamState) -> bool:
+        """Without one the next step is a first one, whatever else the state holds."""
+        return state.get(self.momentum_key) is not None
 
     def buffer_dtypes(
         self, param: Tensor, group: Mapping[str, Any], state: ParamState

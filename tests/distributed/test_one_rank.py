@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import ProfilerActivity, profile
 
-from sgdhess_fused import shard
+from sgdhess_fused import AdamHess, shard
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
@@ -88,3 +88,22 @@ def test_fsdp2_refuses_correct(place):
     optimizer = RULES["adam"](model.parameters())
     with refused(model, r"FSDP2.*sgdhess_fused\.shard\(model\).*lookahead=True"):
         optimizer.correct(model(batches()[0][0].to(place)).square().mean())
+
+
+@pytest.mark.parametrize(
+    ("edit", "keeps_d"),
+    [
+        (lambda m: m.mul_(2), False),
+        (lambda m: (m.to_local().mul_(2), m)[1], False),
+        (lambda m: m * 2, False),
+        (lambda m: m.clone(), True),
+    ],
+)
+def test_an_edit_of_a_sharded_moment_is_seen(place, edit, keeps_d):
+    model = fsdp2(network().to(place), place)
+    optimizer = AdamHess(model.parameters(), lookahead=True)
+    train(model, optimizer, [tuple(t.to(place) for t in batch) for batch in batches()], plain)
+    entry = optimizer.state[model[0].weight]
+    entry["exp_avg"] = edit(entry["exp_avg"])
+    first, second = (bool(d.to_local().any()) for d in optimizer.displacements()[:2])
+    assert (first, second) == (keeps_d, True)

@@ -1,5 +1,7 @@
 """Pins what sgdhess_fused.torch_private.optim expects of torch."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -18,6 +20,16 @@ def test_profiled_names_a_range():
     with torch.profiler.profile() as profiler, optim.profiler_range("phase"):
         torch.ones(1)
     assert "sgdhess::phase" in {event.name for event in profiler.events()}
+
+
+def test_a_version_counter_follows_a_tensor_and_holds_no_memory():
+    tensor = torch.ones(4)
+    counter, memory = optim.version_counter(tensor), weakref.ref(tensor.untyped_storage())
+    (before,) = optim.versions([counter])
+    tensor[:2].zero_()
+    assert optim.versions([counter]) == [before + 1]
+    del tensor
+    assert memory() is None
 
 
 def test_foreach_operations():

@@ -1,11 +1,12 @@
 """What the fused backends share: which sweeps make a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from enum import IntEnum
+from functools import partial
 
 from torch import Tensor
 
+from sgdhess_fused.update.atomic import Write
 from sgdhess_fused.update.backends.table import Table
 from sgdhess_fused.update.plan import Plan, Step
 
@@ -19,7 +20,8 @@ class Sweep(IntEnum):
 
 
 def sweeps_of(step: Step, plan: Plan) -> tuple[Sweep, Sweep | None]:
-    if step.may_skip:
+    # Joining sums can fail, as when a rank is lost, and then nothing may have been written.
+    if step.may_skip or (plan.is_partial and step.needs_sums(plan)):
         return Sweep.MEASURE, Sweep.UPDATE
     if step.needs_sums(plan):
         return Sweep.ACCUMULATE, Sweep.APPLY
@@ -37,16 +39,24 @@ class FusedRunner(ABC):
                     'backend="reference".'
                 )
         self.table = Table(plan, step)
+        self.launched: dict[object, None] = {}  # in this step, for `call_once`
 
     @abstractmethod
     def sweep(self, sweep: Sweep, step: Step, inputs: Tensor) -> None:
-        """Pass over `self.table` once, without waiting for the device."""
+        """Pass over `self.table` unless this step already has. Never wait for the device."""
 
-    def run(self, step: Step, inputs: Tensor) -> Iterator[None]:
-        first, second = sweeps_of(step, self.plan)
+    def bind(self, step: Step) -> None:
+        """Do all that may fail, ahead of the sweeps."""
         self.table.bind(step)
-        self.sweep(first, step, inputs)
-        yield
-        if second is not None:
-            self.sweep(second, step, inputs)
-        self.table.release()
+
+    def prepare(self, step: Step, inputs: Tensor) -> None:
+        self.launched = {}
+        self.bind(step)
+        first, second = sweeps_of(step, self.plan)
+        self._writing = [s for s in (first, second) if s is not None and s is not Sweep.MEASURE]
+        if first is Sweep.MEASURE:
+            self.sweep(first, step, inputs)
+
+    def writes(self, step: Step, inputs: Tensor) -> list[Write]:
+        sweeps = [partial(self.sweep, sweep, step, inputs) for sweep in self._writing]
+        return [*sweeps, self.table.release]

@@ -6,6 +6,7 @@ import struct
 import torch
 from torch import Tensor
 
+from sgdhess_fused.update.atomic import call_once
 from sgdhess_fused.update.backends import extension
 from sgdhess_fused.update.backends.fused import FusedRunner, Sweep
 from sgdhess_fused.update.plan import Plan, Step
@@ -66,8 +67,10 @@ class Runner(FusedRunner):
         device = self.plan.device
         work = step_record(sweep, step, self.plan, inputs), self.table.groups, self.table.records
         if device.type == "cpu":
-            self.module.sweep_cpu(*work, self.instruction_set, torch.get_num_threads())
+            where = self.instruction_set, torch.get_num_threads()
+            call_once(self.launched, int(sweep), self.module.sweep_cpu, *work, *where)
             return
         with torch.cuda.device(device):
             stream = torch.cuda.current_stream(device).cuda_stream
-            self.module.sweep_cuda(*work, self.scratch.data_ptr(), device.index, stream)
+            on_gpu = self.scratch.data_ptr(), device.index, stream
+            call_once(self.launched, int(sweep), self.module.sweep_cuda, *work, *on_gpu)

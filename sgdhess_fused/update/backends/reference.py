@@ -3,12 +3,13 @@
 Scalars stay on the device here too, so a choice that depends on one is a `where`, not an `if`.
 """
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sgdhess_fused.update.atomic import Write
 from sgdhess_fused.update.plan import DeviceInputs, Plan, PlannedParam, Step
 from sgdhess_fused.update.rule import Moments, ParamValues, squared_norm
 from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar
@@ -24,10 +25,10 @@ class Runner:
         self.global_scalars = plan.scalars.global_scalars
         self.param_scalars = plan.scalars.param_scalars
 
-    def run(self, step: Step, inputs: Tensor) -> Iterator[None]:
+    def prepare(self, step: Step, inputs: Tensor) -> None:
         given: Any = DeviceInputs(*inputs)
-        old, sums = self.global_scalars, self.plan.scalars.sums
-        moments = {}
+        sums = self.plan.scalars.sums
+        moments: dict[int, Moments] = {}
         sums.zero_()
         for planned in self.plan.params:
             if (grad := step.grads[planned.position]) is not None:
@@ -35,9 +36,11 @@ class Runner:
                 sums += (
                     torch.stack([squared_norm(new.momentum), new.gradient_sum]) / planned.replicas
                 )
+        self.moments = moments
 
-        yield
-
+    def writes(self, step: Step, inputs: Tensor) -> list[Write]:
+        given: Any = DeviceInputs(*inputs)
+        old, sums, moments = self.global_scalars, self.plan.scalars.sums, self.moments
         overflow = given.found_inf != 0
         if step.skip_nonfinite:
             overflow = overflow | ~sums.sum().isfinite()
@@ -45,6 +48,7 @@ class Runner:
         norm = old[GlobalScalar.MOMENTUM_SUM].sqrt()
         clip = torch.where(norm > step.max_norm, step.max_norm / norm, 1)
 
+        results = []
         for planned in self.plan.params:
             scalars = self.param_scalars[planned.row].clone()
             scalars[ParamScalar.ETA], scalars[ParamScalar.ALPHA] = self.rates(step, planned)
@@ -54,8 +58,7 @@ class Runner:
                 new = moments.pop(planned.row)
                 new = new._replace(momentum=new.momentum * clip)
                 writes += self.move(step, planned, new, scalars, norm)
-            for target, value in writes:
-                target.copy_(torch.where(skip, target, value))
+            results += [(target, torch.where(skip, target, value)) for target, value in writes]
 
         updated = old.clone()
         updated[GlobalScalar.MOMENTUM_NORM], updated[GlobalScalar.CLIP_FACTOR] = norm, clip
@@ -64,8 +67,11 @@ class Runner:
             updated[GlobalScalar.LAST_SQUARED_NORM] = (
                 given.squared_norm if step.grad_is_corrected else old[GlobalScalar.GRADIENT_SUM]
             )
-        old.copy_(torch.where(skip, old, updated))
-        old[GlobalScalar.SKIPS] += overflow
+        updated = torch.where(skip, old, updated)
+        updated[GlobalScalar.SKIPS] += overflow
+        results.append((old, updated))
+        # Through .data, as the kernels write: a new version would pass for a user's edit.
+        return [partial(target.data.copy_, value) for target, value in results]
 
     def rates(self, step: Step, planned: PlannedParam) -> tuple[Tensor, Tensor]:
         group, scalars = step.groups[planned.group], self.param_scalars[planned.row]
@@ -103,7 +109,10 @@ class Runner:
 
         second, compensation = planned.second, planned.compensation
         if compensation is not None:
-            shift = shift + compensation
+            # A remainder that would round the weight to another value is not this weight's.
+            # The factor keeps one that was itself rounded up to half of the last place.
+            rounded = (x + (1 - 2**-11) * compensation.to(x.dtype)).to(weight.dtype)
+            shift = shift + torch.where(rounded == weight, compensation, 0)
         moved = (x + shift).to(weight.dtype)
         writes = [(weight, moved), (planned.momentum, new.momentum)]
         if second is not None:

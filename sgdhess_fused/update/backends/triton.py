@@ -5,13 +5,14 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from sgdhess_fused import devices
+from sgdhess_fused.update.atomic import call_once, signals_held
 from sgdhess_fused.update.backends.fused import FusedRunner, Sweep, sweeps_of
 from sgdhess_fused.update.backends.triton_table import Layout, Workspace
 from sgdhess_fused.update.plan import Plan, Step
@@ -88,18 +89,27 @@ class Runner(FusedRunner):
             # The next step takes other sweeps, perhaps while a graph captures it.
             self._compile(step._replace(inputs=step.inputs._replace(may_be_state_init=None)))
 
+    def bind(self, step: Step) -> None:
+        super().bind(step)
+        with self._on_device():
+            self._compile(step)
+            self._workspace = self._choose_workspace()
+            self._workspace.hold(self._layout.words(step), self._upload)
+
     def sweep(self, sweep: Sweep, step: Step, inputs: Tensor) -> None:
-        device, layout = self.plan.device, self._layout
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            if sweep not in (Sweep.APPLY, Sweep.UPDATE):  # the first of its step
-                self._compile(step)
-                self._workspace = self._choose_workspace()
-                self._workspace.hold(layout.words(step), self._upload)
-            workspace = self._workspace
-            buffers = workspace.table, self.plan.scalars.values, inputs, workspace.chunk_sums
-            shape = layout.columns_at, layout.height
+        layout, workspace = self._layout, self._workspace
+        buffers = workspace.table, self.plan.scalars.values, inputs, workspace.chunk_sums
+        shape = layout.columns_at, layout.height
+        # Triton launches from Python, where an interrupt would not tell whether the kernel ran.
+        with self._on_device(), nullcontext() if sweep is Sweep.MEASURE else signals_held():
             for span, launch in zip(layout.spans, self._launchers[sweep], strict=True):
-                launch(*buffers, *shape, span.begin, span.end, stream=workspace.stream)
+                on_stream = functools.partial(launch, stream=workspace.stream)
+                arguments = *buffers, *shape, span.begin, span.end
+                call_once(self.launched, (int(sweep), span.begin), on_stream, *arguments)
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        device = self.plan.device
+        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
     def _compile(self, step: Step) -> None:
         """Load all of the step's kernels before any runs, so that a failure leaves no half step."""

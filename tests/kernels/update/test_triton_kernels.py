@@ -11,6 +11,7 @@ from sgdhess_fused.distributed.dtensor import Ranks
 from sgdhess_fused.kernels.update import chunk, finalize, records, scalars
 from sgdhess_fused.optim import options
 from sgdhess_fused.update import plan, rule
+from sgdhess_fused.update.atomic import carry_out
 from sgdhess_fused.update.backends import fused, triton_launch, triton_table
 from sgdhess_fused.update.backends import triton as backend
 from sgdhess_fused.update.backends.table import CHUNK, GROUP_RECORD
@@ -62,7 +63,7 @@ def test_the_records_are_those_that_the_host_packs():
 @pytest.mark.parametrize("case", CASES)
 def test_nothing_outside_a_buffer_is_touched(case, monkeypatch, gpu_sizes):
     guards = Guards()
-    unguarded_run = backend.Runner.run
+    prepare, writes = backend.Runner.prepare, backend.Runner.writes
 
     def guard_the_rest(runner, step, inputs):
         """Put the state, the scalars, the inputs and the workspace between guards too."""
@@ -78,11 +79,14 @@ def test_nothing_outside_a_buffer_is_touched(case, monkeypatch, gpu_sizes):
             tensor.data = copy
         guarded = backend.Runner(runner.plan, step)
         guarded._kept = workspace
-        yield from unguarded_run(guarded, step, inputs)
+        prepare(guarded, step, inputs)
+        carry_out(writes(guarded, step, inputs))
         for tensor, original, copy in zip(owned, originals, copies, strict=True):
-            tensor.data = original.copy_(copy)
+            tensor.data = original.data.copy_(copy)
+        return []
 
-    monkeypatch.setattr(backend.Runner, "run", guard_the_rest)
+    monkeypatch.setattr(backend.Runner, "prepare", lambda *_: None)
+    monkeypatch.setattr(backend.Runner, "writes", guard_the_rest)
     sizes = [2048, 1537, 1, 513, 0, 1024, 1023]  # around a tile and half a tile
     run = Run(case, "triton", sizes, ALL_DTYPES, place=guards.around).step(0, 1)
     assert guards.hold()

@@ -154,9 +154,9 @@ class Corrector:
         options = inputs.options()
         if any(then != options for then, _ in self.log.arrived):
             raise RuntimeError(
-                "The groups or their options changed between correct() and step(), and .grad holds "
-                "the Hessian term for the old ones. Step schedulers after optimizer.step(), or set "
-                "options before correct()."
+                "The groups, their options or the state changed between correct() and step(), and "
+                ".grad holds the Hessian term for the old ones. Step schedulers after "
+                "optimizer.step(), and set options or edit optimizer.state before correct()."
             )
         reports = [report for _, report in self.log.arrived]
         term = StepTerm(HvpSource.CORRECTED_LOSS)
@@ -165,7 +165,7 @@ class Corrector:
             operators = {name for report in reports for name in report.singular_operators}
             must_skip = self._guard.check(grads, flags, operators, is_drop_in=False)
             term = term._replace(must_skip=must_skip)
-        if self.measures_gradient_norm:
+        if self.measures_gradient_norm and inputs.params:
             term = term._replace(squared_norm=_mean_squared_norm(reports, inputs.params, scaler))
         return term
 

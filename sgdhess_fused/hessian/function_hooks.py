@@ -15,7 +15,7 @@ from torch.autograd import Function
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sgdhess_fused.hessian.derivatives import custom_functions, registry
+from sgdhess_fused.hessian.derivatives import custom_functions, refusals, registry
 from sgdhess_fused.hessian.derivatives.custom_functions import Arguments, Reference
 from sgdhess_fused.hessian.derivatives.entries import Gradients, Stage
 from sgdhess_fused.hessian.derivatives.graph import Graph, nodes_from
@@ -84,6 +84,8 @@ def watch(params: Iterable[Tensor]) -> None:
 
 def _on_call(node: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     node_class, function = type(node), functions.function_of(node)
+    if node_class.__name__ == node_types.REENTRANT_CHECKPOINT:
+        functions.replace_backward(node_class, _reentrant_backward)
     has_row = node_class.__name__ in registry.REGISTRY
     if has_row or not torch.is_grad_enabled() or custom_functions.is_ours(node):
         return
@@ -106,6 +108,14 @@ def _backward(node: Any, *incoming: Tensor | None) -> Any:
     if is_watched and not custom_functions.has_passed(node, grads, incoming):
         _mark_gradients(node, grads, incoming)
     return result
+
+
+def _reentrant_backward(node: Any, *incoming: Tensor | None) -> Any:
+    """Its block's parameters are in no graph, so any of them may be among those that it reaches."""
+    if torch.is_grad_enabled() and _watched_params and this_backward() is not None:
+        before = [(param, param.grad) for param in _watched_params]
+        last_in_this_backward(functools.partial(_mark, before, refusals.REENTRANT_CHECKPOINT))
+    return functions.own_backward(node, *incoming)
 
 
 def _reference_gradients(node: Node, arguments: Arguments, incoming: Gradients) -> Gradients:

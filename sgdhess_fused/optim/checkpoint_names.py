@@ -53,20 +53,22 @@ def _match(saved: Sequence[Group], current: Sequence[Group]) -> list[list[tuple[
     """For each group's parameters, their saved group and key; None to go by position."""
     places = [(number, key) for number, group in enumerate(saved) for key in group["params"]]
     same_sizes = [len(g["params"]) for g in saved] == [len(g["params"]) for g in current]
-    overlaps = False
+    has_moved = False
     for old, new in zip(_spellings(saved), _spellings(current), strict=True):
         if old == new and same_sizes:
             return None
         if set(old) == set(new) and len(old) == len(new) == len(set(new)):
             found = map(dict(zip(old, places, strict=True)).__getitem__, new)
             return [[next(found) for _ in group["params"]] for group in current]
-        overlaps |= not set(old).isdisjoint(new)
+        common = set(old) & set(new)
+        has_moved |= any(a != b and common & {a, b} for a, b in zip(old, new, strict=False))
 
     theirs, ours = _names(saved), _names(current)
-    if same_sizes and not overlaps:
+    if same_sizes and not has_moved:
+        then, now = next(pair for pair in zip(theirs, ours, strict=True) if pair[0] != pair[1])
         warnings.warn(
-            f"The checkpoint has none of the optimizer's parameter names ({theirs[0]!r} beside "
-            f"{ours[0]!r}), so it is loaded by position.",
+            f"The checkpoint names some parameters differently ({then!r} beside {now!r}), so it "
+            "is loaded by position.",
             stacklevel=6,
         )
         return None

@@ -1,6 +1,6 @@
-"""What the guards rely on that no small case on the CPU can reach, and whether torch still has it.
+"""What the guards rely on that is looked up and not run, and whether torch still has it.
 
-Such things need a GPU, a process group or the compiler. tests/hessian/probes/ pins each item.
+Most of it needs a GPU, a process group or the compiler. tests/hessian/probes/ pins each item.
 """
 
 import enum
@@ -89,6 +89,24 @@ FEATURES = [
         },
     ),
     Feature("cuDNN's and MIOpen's RNNs", Reach.GPU, dict.fromkeys(node_types.VENDOR_RNN, ())),
+    Feature("MPS's LSTM", Reach.GPU, {node_types.MPS_LSTM: ()}),
+    Feature("cuDNN's and MIOpen's ctc_loss", Reach.GPU, dict.fromkeys(node_types.VENDOR_CTC, ())),
+    Feature(
+        "attention kernels called directly",
+        Reach.GPU,
+        {
+            **dict.fromkeys(node_types.RAW_ATTENTION, ()),
+            node_types.TOKEN_MAJOR_ATTENTION: node_types.TOKEN_MAJOR_SAVES,
+        },
+    ),
+    Feature(
+        "a gradient through a GPU's batch_norm",
+        Reach.GPU,
+        {n: each.tensors for n, each in node_types.NORM_GRADIENTS.items() if "Native" not in n},
+    ),
+    Feature("max_unpool", Reach.ANY, dict.fromkeys(node_types.MAX_UNPOOL, ("indices",))),
+    Feature("std_mean", Reach.ANY, {node_types.STD_MEAN: node_types.STD_MEAN_SAVES}),
+    *(Feature(operator, Reach.ANY, rows) for operator, rows in node_types.STABLE.items()),
     Feature(
         "cuDNN's batch_norm",
         Reach.GPU,

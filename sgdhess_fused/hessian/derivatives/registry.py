@@ -37,8 +37,8 @@ from sgdhess_fused.hessian.derivatives.entries import (
 )
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private import node_types
+from sgdhess_fused.torch_private.autograd import node_type, saved_options
 from sgdhess_fused.torch_private.functions import is_custom_function
-from sgdhess_fused.torch_private.autograd import is_python_function, node_type, saved_options
 
 # Stands for every torch.autograd.Function that has no row of its own.
 OTHER_FUNCTIONS = "<custom Function>"
@@ -73,10 +73,6 @@ def prepare(graph: Graph, stage: Stage, *, skip: Collection[str] = ()) -> None:
             else:
                 for node in nodes:
                     entry.apply(node)
-
-
-def singular_operators(graph: Graph) -> list[str]:
-    return []  # MERGE
 
 
 def fast_formulas(graph: Graph) -> dict[Node, Fast]:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from sgdhess_fused.hessian.derivatives.custom_functions import REFUSED_GRADIENT
 from sgdhess_fused.hessian.derivatives.registry import OTHER_FUNCTIONS
 from sgdhess_fused.torch_private import node_types
 from sgdhess_fused.torch_private.autograd import aten, weight_norm
@@ -24,7 +25,6 @@ class Case(NamedTuple):
     rows: tuple[str, ...]
     function: Callable[..., Tensor]
     shapes: tuple[tuple[int, ...], ...] = ((3, 4),)
-    drop_in: bool = True  # False if only correct() can see the fault
 
 
 class _Cube(torch.autograd.Function):
@@ -58,6 +58,14 @@ def _cube_gradient(grad: Tensor, x: Tensor) -> Tensor:
 
 def _opaque(x: Tensor) -> Tensor:
     return _Cube.apply(x, lambda *args: _cube_gradient(*args).detach())
+
+
+def _fused(x: Tensor) -> Tensor:
+    return _Cube.apply(x, lambda grad, x: _cube_gradient(grad, x.detach()))
+
+
+def _gradient_of(y: Tensor, x: Tensor) -> Tensor:
+    return torch.autograd.grad(y.sin().sum(), x, create_graph=True)[0]
 
 
 @functools.cache
@@ -147,13 +155,24 @@ CASES = [
         lambda weight: functional.embedding_bag(_indices(), weight),
     ),
     Case("Gamma.rsample", ("StandardGammaGradBackward0",), lambda x: gamma_sample(x.exp())),
-    Case("reentrant checkpointing", (node_types.REENTRANT_CHECKPOINT,), _reentrant, drop_in=False),
+    Case("reentrant checkpointing", (node_types.REENTRANT_CHECKPOINT,), _reentrant),
     Case(
         "a once_differentiable Function",
         (OTHER_FUNCTIONS, node_types.ONCE_DIFFERENTIABLE),
         lambda x: _MarkedCube.apply(x, _cube_gradient),
     ),
-    Case("a Function that hides its backward", (OTHER_FUNCTIONS,), _opaque, drop_in=False),
+    Case("a Function that hides its backward", (OTHER_FUNCTIONS, REFUSED_GRADIENT), _opaque),
+    Case("a fused loss", (OTHER_FUNCTIONS, REFUSED_GRADIENT), _fused),
+    Case(
+        "a gradient through layer_norm",
+        ("NativeLayerNormBackwardBackward0",),
+        lambda x: _gradient_of(functional.layer_norm(x, (4,)), x),
+    ),
+    Case(
+        "a gradient through batch_norm",
+        ("NativeBatchNormBackwardBackward0",),
+        lambda x: _gradient_of(functional.batch_norm(x, None, None, training=True), x),
+    ),
     Case("an operator without autograd", ("WarnNotImplemented",), _without_autograd_kernel),
     Case(
         "an operator without a second derivative",

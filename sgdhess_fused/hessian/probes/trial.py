@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sgdhess_fused.hessian import function_hooks
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.hessian.gradients import differentiable_gradients, drop_in_graph
 from sgdhess_fused.hessian.probes.cases import Case
@@ -30,6 +31,7 @@ def by_correct(loss: Tensor, leaves: list[Tensor]) -> Tensors:
 
 
 def by_drop_in(loss: Tensor, leaves: list[Tensor]) -> Tensors:
+    function_hooks.watch(leaves)
     grads = _plain_gradients(loss, leaves, create_graph=True)
     drop_in_graph(grads)
     return grads

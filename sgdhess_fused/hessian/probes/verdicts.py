@@ -109,7 +109,7 @@ def _outcome(case: Case, footprint: trial.Footprint) -> tuple[Verdict, Stage]:
         fault = f"its node is not {' or '.join(case.rows)}"
     if fault:
         return Verdict(case.operator, fault), Stage.BEFORE_PRODUCT
-    if case.drop_in and (fault := trial.fault(case, trial.by_drop_in, may_refuse=may_refuse)):
+    if fault := trial.fault(case, trial.by_drop_in, may_refuse=may_refuse):
         return verdict._replace(fault=f"after create_graph=True, {fault}"), Stage.DROP_IN
     return verdict, Stage(0)
 

@@ -206,7 +206,7 @@ def test_without_the_basics_every_exact_way_is_refused(way, monkeypatch):
 
 
 def test_functions_that_are_no_longer_recognised(monkeypatch, right):
-    monkeypatch.setattr(registry, "is_python_function", lambda node: False)
+    monkeypatch.setattr(registry, "is_custom_function", lambda node: False)
     torch.testing.assert_close(trained(), right)
     with pytest.raises(RuntimeError, match=REFUSAL.format("Function")):
         trained(last=Square.apply)

@@ -86,7 +86,7 @@ NORM_LAYERS = (
 )
 
 # By operator: its nodes, and what each saves, in the order that its stable formula takes them.
-STABLE = {
+STABLE: dict[str, dict[str, tuple[str, ...]]] = {
     "norm": {
         "LinalgVectorNormBackward0": ("self", "result", "ord", "dim"),
         **dict.fromkeys(["NormBackward0", "NormBackward2"], ("self", "result", "p")),
@@ -94,6 +94,7 @@ STABLE = {
     },
     "dist": {"DistBackward0": ("self", "other", "result", "p")},
     "renorm": {"RenormBackward0": ("self", "p", "dim", "maxnorm")},
+    "std": {"StdBackward0": ("self", "result", "dim", "correction")},
     "logaddexp": {"LogaddexpBackward0": ("self", "other")},
     "logaddexp2": {"Logaddexp2Backward0": ("self", "other")},
     "logcumsumexp": {"LogcumsumexpBackward0": ("self", "result", "dim")},
@@ -133,7 +134,6 @@ SINGULAR = {
     "DigammaBackward0": "digamma",
     "ForeachNormBackward0": "_foreach_norm",
     "HypotBackward0": "hypot",
-    "StdBackward0": "std",
     STD_MEAN: "std_mean",
     "EuclideanDistBackward0": "cdist",
     "LinalgSvdBackward0": "svd",

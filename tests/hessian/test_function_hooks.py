@@ -9,6 +9,8 @@ import torch
 from differences import batch, by_differences, by_the_package
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint as reentrant
+from torch.utils.cpp_extension import load_inline
 from training import assert_identical, assert_same_weights, corrected, drop_in, network, snapshot
 
 from sgdhess_fused import SGDHess, checkpoint, compile_loss, register_second_derivative
@@ -336,3 +338,39 @@ def test_other_programs_see_no_difference():
 
     torch.compile(around_a_graph_break, backend="eager")(x).sum().backward()
     assert x.grad.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("way", [corrected, drop_in])
+def test_a_reentrant_checkpoint_that_leaves_no_node_in_the_gradients_graph(way):
+    inside, beside = (torch.ones(2, requires_grad=True) for _ in range(2))
+    optimizer = SGDHess([inside, beside])
+    with pytest.raises(RuntimeError, match="Reentrant"):
+        for _ in range(2):
+            optimizer.zero_grad()
+            data = torch.ones(2, requires_grad=True)
+            block = reentrant(lambda x: (x * inside).sin().sum(), data, use_reentrant=True)
+            way(optimizer, block + beside.cos().sum())
+            optimizer.step()
+
+
+@pytest.mark.slow
+def test_a_function_in_cpp_that_hides_its_backward(tmp_path):
+    source = """
+    struct Sine : torch::autograd::Function<Sine> {
+      static at::Tensor forward(torch::autograd::AutogradContext* ctx, at::Tensor x) {
+        ctx->save_for_backward({x});
+        return x.sin();
+      }
+      static torch::autograd::variable_list backward(
+          torch::autograd::AutogradContext* ctx, torch::autograd::variable_list grads) {
+        return {(grads[0] * ctx->get_saved_variables()[0].cos()).detach()};
+      }
+    };
+    TORCH_LIBRARY(hidden, m) { m.def("sine", [](at::Tensor x) { return Sine::apply(x); }); }
+    """
+    headers = "#include <torch/csrc/autograd/custom_function.h>\n#include <torch/library.h>\n"
+    options = dict(build_directory=str(tmp_path), is_python_module=False, no_implicit_headers=True)
+    load_inline("hidden", headers + source, **options)
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"Sine.*outside autograd.*lookahead"):
+        SGDHess([x]).correct(torch.ops.hidden.sine(x).square().sum())

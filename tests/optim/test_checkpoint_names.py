@@ -56,9 +56,10 @@ def test_keys_that_distributed_checkpoint_has_matched_stand():
     assert_identical([optimizer.state[p] for p in params], entries)
 
 
-def test_a_model_that_was_renamed_throughout_loads_by_position_with_a_warning():
+@pytest.mark.parametrize("rename", [str.upper, lambda name: name.replace("b.", "z.")])
+def test_a_model_that_was_only_renamed_loads_by_position_with_a_warning(rename):
     checkpoint, entries = saved([[0, 1, 2]])
-    optimizer, params = named([[0, 1, 2]], str.upper)
+    optimizer, params = named([[0, 1, 2]], rename)
     with pytest.warns(UserWarning, match="by position"):
         optimizer.load_state_dict(checkpoint)
     assert_identical([optimizer.state[p] for p in params], entries)
@@ -67,7 +68,7 @@ def test_a_model_that_was_renamed_throughout_loads_by_position_with_a_warning():
 @pytest.mark.parametrize(
     ("layout", "rename", "match"),
     [
-        ([[0, 1], [2]], lambda name: name.replace("b.", "z."), r"lacks \['z.weight'\].*b.weight"),
+        ([[1, 0], [2]], lambda name: name.replace("b.", "z."), r"lacks \['z.weight'\].*b.weight"),
         ([[0], [1, 2]], str, "'b.weight' joins.*different options"),
     ],
 )

@@ -29,7 +29,8 @@ def norm_second_derivative(node: Node, grads: Gradients, tangents: Gradients) ->
         return None
     *operands, r = saved(node, *layout.tensors)
     # New aliases, so that the derivatives below are partial ones.
-    y_grad, x, weight = aliases = [t if t is None else widened(t.view_as(t)) for t in operands]
+    aliases: list[Any] = [t if t is None else widened(t.view_as(t)) for t in operands]
+    y_grad, x, weight = aliases
     if not x.numel():
         return None
     if layout.is_batch_norm:

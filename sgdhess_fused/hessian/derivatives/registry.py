@@ -173,10 +173,11 @@ register(
 )
 
 # torch's is NaN, or loses every digit, at some inputs where the true one is finite.
-for _operator, _formula in {
+_STABLE: dict[str, stable.StableFormula] = {
     "norm": vector_norms.norm,
     "dist": vector_norms.dist,
     "renorm": vector_norms.renorm,
+    "std": vector_norms.std,
     "logaddexp": stable.logaddexp,
     "logaddexp2": stable.logaddexp2,
     "logcumsumexp": stable.logcumsumexp,
@@ -189,7 +190,8 @@ for _operator, _formula in {
     "atan2": stable.atan2,
     "angle": stable.angle,
     "pow": stable.power,
-}.items():
+}
+for _operator, _formula in _STABLE.items():
     for _name, _saves in node_types.STABLE[_operator].items():
         register(_name, stable.entry(_formula, _saves))
 register(

@@ -25,11 +25,12 @@ def entry(formula: StableFormula, names: Sequence[str]) -> Exact:
 
     def gradients(node: Node, grads: Gradients, y_grad: Tensor) -> Gradients:
         operands = [y_grad, *saved(node, *names)]
+        operands = [widened(t) if isinstance(t, Tensor) else t for t in operands]
         # A Python number is saved as a tensor too.
         tensors = [t for t in operands if isinstance(t, Tensor) and (t.dim() or t.requires_grad)]
         if not all(is_ordinary(t.real if t.is_complex() else t) for t in tensors):
             return grads
-        found = formula(*(widened(t) if isinstance(t, Tensor) else t for t in operands))
+        found = formula(*operands)
         if found is None:
             return grads
         found = [found] if isinstance(found, Tensor) else found

@@ -53,8 +53,10 @@ def renorm(y_grad: Tensor, x: Tensor, p: float, dim: int, limit: float) -> Tenso
 
 def std(
     y_grad: Tensor, x: Tensor, y: Tensor, dims: Sequence[int] | None, correction: Any
-) -> Tensor:
+) -> Tensor | None:
     """The 2-norm of the deviations, over the root of the degrees of freedom."""
+    if x.is_complex():
+        return None
     dims, shape = _reduced(x, dims)
     freedom = max(x.numel() // math.prod(shape) - (1 if correction is None else correction), 0)
     y = y.reshape(shape)
@@ -69,6 +71,7 @@ def std_mean(node: Node, grads: Gradients, incoming: Gradients) -> Gradients | N
     if not is_ordinary(x):
         return None
     grad = std(widened(std_grad), widened(x), widened(y), dims, correction)
+    assert grad is not None
     if mean_grad is not None:
         grad = grad + mean_grad.reshape(_reduced(x, dims)[1]) * (y.numel() / x.numel())
     return (like(grad, grads[0]),)
@@ -107,7 +110,7 @@ class _ThroughOrigin(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, x_dot: Tensor) -> Gradients:
-        leaving = x_dot.where(*ctx.saved_tensors, 0)
+        leaving = x_dot.where(ctx.saved_tensors[0], 0)
         speed = torch.linalg.vector_norm(leaving, 2, ctx.dims, keepdim=True)
         ctx.of_norm[_DEPARTURE] = _slope(leaving, speed, 2), speed.shape
         return x_dot, speed, None, None, None

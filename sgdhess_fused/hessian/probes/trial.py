@@ -46,7 +46,7 @@ def fault(case: Case, way: Way, *, may_refuse: bool) -> str | None:
         return _flat(_plain_gradients(_loss(case.function(*leaves)), leaves), leaves)
 
     try:
-        leaves = [x.clone().requires_grad_() for x in point]
+        leaves: list[Tensor] = [torch.nn.Parameter(x.clone()) for x in point]
         loss = _loss(case.function(*leaves))
         if set(map(id, Graph([loss]).leaves)) != set(map(id, leaves)):
             return "its parameters were not found in the graph"

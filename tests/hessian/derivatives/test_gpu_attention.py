@@ -3,6 +3,8 @@
 Without a GPU, plain CPU kernels stand in for theirs, so that torch builds the real nodes.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hvp_oracles import (
@@ -119,6 +121,79 @@ def test_stand_in_refusals_name_the_context(stand_ins, kernel, way, dropout_p):
     params = leaves(*[(1, 2, 5, 8)] * 3)
     with pytest.raises(RuntimeError, match="twice_differentiable"):
         way(lambda: curved(fused(kernel, *params, dropout_p=dropout_p)), params)
+
+
+def token_major(query, key, value, bias, mask_type, scale):
+    query, key, value = (t.transpose(1, 2) for t in (query, key, value))
+    kernel = FLASH if mask_type == 2 else EFFICIENT
+    return textbook(kernel, query, key, value, bias, mask_type > 0, scale).transpose(1, 2)
+
+
+@pytest.fixture
+def token_major_stand_in():
+    def forward(*args, **kwargs):
+        given = by_name("_efficient_attention_forward", args, kwargs)
+        output = token_major(*args[:4], given["custom_mask_type"], given.get("scale"))
+        return output, *[torch.empty(0) for _ in range(3)], 0, 0
+
+    def backward(*args, **kwargs):
+        given = by_name("_efficient_attention_backward", args, kwargs)
+        with (
+            torch.enable_grad(),
+            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+        ):
+            inputs = [t.detach().requires_grad_() for t in args[1:4]]
+            output = token_major(*inputs, args[4], given["custom_mask_type"], given.get("scale"))
+            return *torch.autograd.grad(output, inputs, args[0]), None
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_efficient_attention_forward", forward, "CPU")
+        library.impl("_efficient_attention_backward", backward, "CPU")
+        yield
+
+
+@pytest.mark.parametrize("mask_type", [0, 1, 2])
+@pytest.mark.parametrize("way", [repaired, drop_in_within_context])
+def test_the_memory_efficient_kernel_called_directly(token_major_stand_in, mask_type, way):
+    params = leaves((2, 9, 3, 8), (2, 14, 3, 8), (2, 14, 3, 6))
+
+    def loss(starts=None, dropout_p=0.0):
+        options = None, starts, starts, None, None, dropout_p, mask_type, True
+        return curved(aten._efficient_attention_forward(*params, *options, scale=0.4)[0])
+
+    want = by_math_attention(lambda: curved(token_major(*params, None, mask_type, 0.4)), params)
+    assert distance(way(loss, params), want) < 1e-12
+    for unserved in (lambda: loss(dropout_p=0.1), lambda: loss(torch.tensor([0, 9]))):
+        with pytest.raises(RuntimeError, match=r"called directly.*lookahead"):
+            way(unserved, params)
+    with pytest.raises(RuntimeError, match="twice_differentiable"):
+        drop_in(loss, params)
+
+
+@pytest.mark.parametrize("way", [repaired, drop_in_within_context])
+def test_cudnns_ctc_loss_is_refused(way):
+    (x,) = leaves((5, 2, 3))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_cudnn_ctc_loss", lambda x, *_: (x.sum((0, 2)), torch.ones_like(x)), "CPU")
+        arguments = torch.ones(2).int(), [5, 5], [1, 1], 0, True, False
+        with pytest.raises(RuntimeError, match=r"ctc_loss.*lookahead"):
+            way(lambda: aten._cudnn_ctc_loss(x.log_softmax(2), *arguments)[0].sum(), [x])
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
+def test_a_forward_pass_on_another_thread_as_in_data_parallel(stand_ins, dropout_p):
+    params = leaves(*[(1, 2, 5, 8)] * 3)
+
+    def loss():
+        with ThreadPoolExecutor(1) as replica:
+            return curved(replica.submit(fused, FLASH, *params, dropout_p=dropout_p).result())
+
+    want = by_math_attention(lambda: curved(textbook(FLASH, *params)), params)
+    for way in (repaired, drop_in_within_context):
+        try:
+            assert distance(way(loss, params), want) < 1e-12 and not dropout_p
+        except RuntimeError as refusal:
+            assert "DataParallel" in str(refusal) and (dropout_p or way is not repaired)
 
 
 BACKENDS = {

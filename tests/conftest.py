@@ -8,6 +8,7 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -56,3 +57,18 @@ def pytest_runtest_setup(item):
     turn_tf32_off()  # each time, since a trainer may have turned it on
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def process_groups():
+    """Keeps them alive: a DDP that frees one waits, holding the GIL, for a thread that needs it."""
+    return []
+
+
+@pytest.fixture
+def one_rank(monkeypatch, process_groups):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    process_groups.append(dist.group.WORLD)
+    yield
+    dist.destroy_process_group()

@@ -26,7 +26,7 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request, tmp_path_factory):
+def place(request, tmp_path_factory, process_groups):
     backend = BACKENDS[request.param]
     if not dist.is_backend_available(backend):
         pytest.skip(f"this torch has no {backend}")
@@ -36,6 +36,7 @@ def place(request, tmp_path_factory):
         patch.setenv(f"{backend.upper()}_SOCKET_IFNAME", "lo")
         store = tmp_path_factory.mktemp("rank") / "store"
         dist.init_process_group(backend, store.as_uri(), world_size=1, rank=0)
+        process_groups.append(dist.group.WORLD)
         yield request.param
         dist.destroy_process_group()
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as functional_collectives
 from torch.nn.parallel import DistributedDataParallel
@@ -98,21 +97,17 @@ def test_tracing_raises_where_values_would_matter(function):
         private.traced(function, [torch.ones(2)])
 
 
-def test_a_function_can_stand_in_for_ddps_module():
+def test_a_function_can_stand_in_for_ddps_module(one_rank):
     def double(_, bucket):
         future = torch.futures.Future()
         future.set_result(bucket.buffer() * 2)
         return future
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        layer = nn.Linear(1, 1, bias=False)
-        wrapper = DistributedDataParallel(layer)
-        wrapper.register_comm_hook(None, double)
-        private.as_ddp_forward(wrapper, layer, [torch.ones(1)]).backward()
-        assert layer.weight.grad == 2
-    finally:
-        dist.destroy_process_group()
+    layer = nn.Linear(1, 1, bias=False)
+    wrapper = DistributedDataParallel(layer)
+    wrapper.register_comm_hook(None, double)
+    private.as_ddp_forward(wrapper, layer, [torch.ones(1)]).backward()
+    assert layer.weight.grad == 2
 
 
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])

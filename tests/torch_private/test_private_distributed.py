@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -21,11 +20,8 @@ from sgdhess_fused.torch_private.engine import after_this_backward
 
 
 @pytest.fixture
-def mesh(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
+def mesh(one_rank):
+    return init_device_mesh("cpu", (1,))
 
 
 def test_conversions_name_their_nodes_and_keep_their_layouts(mesh):

@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="draw the tables and plots of finished studies")
     for command in (run, study):
         command.add_argument("experiment", choices=PRESETS)
-        command.add_argument("--preset", choices=["small", "full"], default="small")
+        command.add_argument("--preset", choices=PRESETS["cifar10"], default="small")
         command.add_argument("--data", type=Path, help="the data set; theory needs none")
         command.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
         command.add_argument("--threads", type=count, help="torch's CPU threads")
@@ -109,8 +109,16 @@ def _base_run(args: argparse.Namespace, preset: Preset, task: Task) -> Run:
     return replace(run, steps=args.steps or run.steps)
 
 
+def _preset(args: argparse.Namespace) -> Preset:
+    if args.preset not in (presets := PRESETS[args.experiment]):
+        raise InputError(
+            f"{args.experiment} has no preset {args.preset}. Choose from: {', '.join(presets)}."
+        )
+    return presets[args.preset]
+
+
 def _run(args: argparse.Namespace) -> None:
-    preset = PRESETS[args.experiment][args.preset]
+    preset = _preset(args)
     if args.warmup and preset.run.schedule == "plateau":
         raise InputError(f"The schedule of {args.experiment} has no warm-up. Leave --warmup out.")
     dictated = args.experiment == "theory"
@@ -121,7 +129,7 @@ def _run(args: argparse.Namespace) -> None:
         raise InputError(f"This preset has no rate for {args.optimizer}. Give --lr.")
     task = _task(args, preset)
     run = replace(_base_run(args, preset, task), optimizer=args.optimizer, lr=lr, seed=args.seed)
-    run = replace(run, options=dict(args.option))
+    run = replace(run, options=run.options | dict(args.option))
     if args.warmup is not None:
         run = replace(run, warmup=args.warmup)
     folder = args.results / "runs" / args.experiment
@@ -132,7 +140,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _study(args: argparse.Namespace) -> None:
-    preset = PRESETS[args.experiment][args.preset]
+    preset = _preset(args)
     offered = list(dict.fromkeys(entry.optimizer for entry in preset.entries))
     if absent := set(args.optimizers or []) - set(offered):
         raise InputError(f"This study has no {min(absent)}. Choose from: {', '.join(offered)}.")

@@ -85,10 +85,14 @@ class Training:
         return loss
 
     def evaluate(self, split: str) -> Scores:
-        self.model.eval()
+        # Under look-ahead, the optimizer has modes too.
+        moded = [self.model, *filter(lambda each: hasattr(each, "eval"), [self.optimizer])]
+        for each in moded:
+            each.eval()
         with torch.no_grad():
             scores = self.task.evaluate(self.model, split)
-        self.model.train()
+        for each in moded:
+            each.train()
         return scores
 
     def add_point(self) -> bool:
@@ -120,7 +124,8 @@ class Training:
                     if not self.add_point():
                         return False
                     progress.set_postfix(validation_loss=self.curve[-1]["loss"], refresh=False)
-                if self.step == run.steps or time.monotonic() - last_save >= SAVE_EVERY_SECONDS:
+                is_due = time.monotonic() - last_save >= SAVE_EVERY_SECONDS
+                if self.task.keeps_checkpoints and (is_due or self.step == run.steps):
                     self.save(checkpoint)
                     last_save = time.monotonic()
         return True
@@ -159,7 +164,7 @@ def train(task: Task, run: Run, folder: Path, *, test: bool = True) -> Result:
     result |= {"curve": training.curve, "seconds": round(training.seconds, 3)}
     if finished:
         result["objective"] = task.objective(training.curve[-1])
-        if test:
+        if test or not task.keeps_checkpoints:
             result["test"] = _rounded(training.evaluate("test"))
     write_json(record, result)
     return result

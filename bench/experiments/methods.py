@@ -12,6 +12,8 @@ import torch
 from quarter_batch import quarter_backward
 from torch import Tensor, nn, optim
 
+import sgdhess_fused
+from experiments import leads
 from experiments.run import Run
 from experiments.storm import Storm
 from experiments.tasks.task import Batch, Task, random_state
@@ -98,6 +100,24 @@ def _mars(params: Iterable[Tensor], lr: float, weight_decay: float, **options: A
     return _from_library("MARS", params, lr=lr, **{"lr_1d": lr, **decay, **options})
 
 
+def _muon(model: nn.Module, lr: float, weight_decay: float, **options: Any) -> Any:
+    """With Nesterov momentum on the hidden matrices, and AdamW at half the rate elsewhere."""
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
+    hidden = [layer.weight for layer in layers[:-1]]
+    others = [p for p in model.parameters() if all(p is not matrix for matrix in hidden)]
+    groups = [{"params": hidden, "use_muon": True}, {"params": others, "use_muon": False}]
+    adamw = dict(adamw_lr=lr / 2, adamw_wd=weight_decay)
+    return _from_library("Muon", groups, lr=lr, weight_decay=weight_decay, **adamw, **options)
+
+
+def _looking_ahead(make: Callable[..., optim.Optimizer]) -> Callable[..., optim.Optimizer]:
+    def wrapped(*args: Any, correction: float = 0.1, **options: Any) -> optim.Optimizer:
+        inner = make(*args, **options)
+        return sgdhess_fused.HessianCorrected(inner, correction=correction, lookahead=True)
+
+    return wrapped
+
+
 def _storm(params: Iterable[Tensor], lr: float, **options: Any) -> optim.Optimizer:
     # With c ∝ 1/k², tuning k leaves the momentum's memory alone.
     return Storm(params, lr=lr, **{"c": 10 / lr**2, **options})
@@ -117,6 +137,12 @@ def _per_step(run: Run) -> float:
     return run.l2 / run.lr if run.l2 else run.decay
 
 
+def _set_momentum(group: dict[str, Any], beta: float) -> None:
+    if not 0 < beta < 1:
+        raise ValueError("forgetting, which is 1 − β, must be between 0 and 1")
+    group.update({"betas": (beta, *group["betas"][1:])} if "betas" in group else {"momentum": beta})
+
+
 @dataclass(frozen=True)
 class Method:
     label: str
@@ -124,12 +150,17 @@ class Method:
     step: Step = _plain
     decay: Callable[[Run], float] = attrgetter("l2")
     sets_own_rate: bool = False  # so it takes a run's warm-up, but not its decay
+    takes_model: bool = False  # in place of its parameters
 
     def build(self, model: nn.Module, run: Run) -> optim.Optimizer:
         options = {"lr": run.lr, "weight_decay": self.decay(run), **run.options}
         # STORM takes its gradients inside step(), out of a clip's reach, so it refuses the option.
         limit = options.pop("clip_grad_norm", None) if self.step is not _twice else None
-        optimizer = self.make(model.parameters(), **options)
+        forgetting = options.pop("forgetting", None)
+        trained = [param for param in model.parameters() if param.requires_grad]
+        optimizer = self.make(model if self.takes_model else trained, **options)
+        if forgetting is not None:
+            _set_momentum(optimizer.param_groups[0], 1 - forgetting)
 
         def clip(*_: object) -> None:
             nn.utils.clip_grad_norm_(model.parameters(), limit)
@@ -141,12 +172,15 @@ class Method:
         return optimizer
 
 
+_nadam = partial(optim.NAdam, decoupled_weight_decay=True)
+_adamhess_ahead = partial(AdamHess, lookahead=True)
 METHODS = {
     "sgd": Method("SGD", partial(optim.SGD, momentum=0.9)),
     "nesterov": Method("Nesterov SGD", partial(optim.SGD, momentum=0.9, nesterov=True)),
     "adam": Method("Adam", optim.Adam),
     "adamw": Method("AdamW", optim.AdamW, decay=_decoupled),
-    "nadam": Method("NAdam", partial(optim.NAdam, decoupled_weight_decay=True), decay=_decoupled),
+    "nadam": Method("NAdam", _nadam, decay=_decoupled),
+    "muon": Method("Muon", _muon, decay=_decoupled, takes_model=True),
     "adahessian": Method("AdaHessian", _adahessian, _with_graph, decay=_per_step),
     "mars": Method("MARS", _mars, decay=_decoupled),
     "storm": Method("STORM", _storm, _twice, sets_own_rate=True),
@@ -160,7 +194,17 @@ METHODS = {
     ),
     "adamhess": Method("AdamHess", AdamHess, _exact, decay=_decoupled),
     "adamhess-quarter": Method("AdamHess, quarter batch", AdamHess, _quarter, decay=_decoupled),
-    "adamhess-lookahead": Method(
-        "AdamHess, look-ahead", partial(AdamHess, lookahead=True), decay=_decoupled
+    "adamhess-lookahead": Method("AdamHess, look-ahead", _adamhess_ahead, decay=_decoupled),
+    "adamhess-limited": Method(
+        "AdamHess, limited", partial(AdamHess, max_correction=0.25), _exact, decay=_decoupled
+    ),
+    "muon-lookahead": Method(
+        "Muon, look-ahead", _looking_ahead(_muon), decay=_decoupled, takes_model=True
+    ),
+    "self-tuning": Method(
+        "Look-ahead, γ set in the run", _adamhess_ahead, leads.self_tuning, decay=_decoupled
+    ),
+    "gauss-newton": Method(
+        "AdamW, Gauss-Newton term", _looking_ahead(optim.AdamW), leads.gauss_newton, _decoupled
     ),
 }

@@ -1,4 +1,4 @@
-"""Each experiment's settings and rows: `full` at the paper's scale, `small` for two CPU cores."""
+"""Each experiment's settings and rows: `full` at the paper's scale, the rest for two CPU cores."""
 
 import importlib
 from dataclasses import dataclass, field, replace
@@ -114,6 +114,50 @@ def _theory_rows(horizons: list[int], noises: list[float]) -> list[Entry]:
     ]
 
 
+def _recipes(task: str, run: Run, starts: dict[str, float], **task_options: Any) -> Preset:
+    """Each optimizer is tuned in its rate and one more option, with the gradient clipped to 1."""
+    seconds = dict.fromkeys(["adamw", "nadam", "nesterov", "muon"], ("forgetting", 0.1))
+    seconds |= {"muon-lookahead": ("correction", 0.05), "self-tuning": None}
+    rows = [
+        Entry("Tuned", name, lr, True, timed=True, second=seconds.get(name, ("correction", 0.2)))
+        for name, lr in starts.items()
+    ]
+    run = replace(run, evaluate_every=run.steps // 3, options={"clip_grad_norm": 1.0})
+    return Preset(task, run, rows, task_options, Protocol(trials=3, factor=2, widening=3))
+
+
+def _text_recipes(batch: int, steps: int, with_exact: bool) -> Preset:
+    run = replace(_TEXT, steps=steps, batch=batch, model=dict(layers=2, width=64, heads=4))
+    starts = {"adamw": 0.01, "nadam": 0.01, "nesterov": 0.8, "muon": 0.02}
+    starts |= {"adamhess-lookahead": 0.01, "muon-lookahead": 0.02}
+    starts |= {"self-tuning": 0.01, "gauss-newton": 0.01}
+    preset = _recipes("characters.Characters", run, starts, context=64)
+    tuned = {row.optimizer: row for row in preset.entries}
+    rows = [
+        Entry(
+            "In two thirds of the steps",
+            name,
+            lr_from=tuned[name],
+            changes={"steps": steps * 2 // 3},
+        )
+        for name in ("adamhess-lookahead",)
+    ]
+    if with_exact:
+        rows += [
+            Entry(f"At {factor} times AdamW's rate", name, lr_from=tuned["adamw"], lr_factor=factor)
+            for factor in (1, 2, 4)
+            for name in ("adamw", "adamhess-limited")
+        ]
+    return replace(preset, entries=preset.entries + rows)
+
+
+def _image_recipes(batch: int, steps: int) -> Preset:
+    run = replace(_CIFAR, steps=steps, batch=batch, warmup=0.05)
+    starts = {"adamw": 0.004, "nadam": 0.004, "nesterov": 0.2, "muon": 0.02}
+    starts |= {"adamhess-lookahead": 0.004, "muon-lookahead": 0.02}
+    return _recipes("cifar.Cifar", run, starts, side=16, validation=2000)
+
+
 # The baselines that only the full presets of the two text tasks can afford.
 _MORE = {"nesterov": 0.1, "adam": 5e-4, "adahessian": 0.01, "storm": 0.3}
 _CLAIMED = {"sgdhess": 0.1, "adaptive": 1.0}  # the pair in the paper's claim about warm-up
@@ -133,6 +177,8 @@ PRESETS = {
             _cifar_rows(0.01, 3e-3, deeper=3),
             dict(side=16, validation=2000),
         ),
+        "small-batch": _image_recipes(batch=32, steps=300),
+        "large-batch": _image_recipes(batch=128, steps=90),
     },
     "imagenet": {
         "full": Preset(
@@ -188,6 +234,20 @@ PRESETS = {
             dict(context=64),
             Protocol(factor=2),
         ),
+        "small-batch": _text_recipes(batch=16, steps=600, with_exact=True),
+        "large-batch": _text_recipes(batch=64, steps=210, with_exact=False),
+    },
+    "finetune": {
+        size: _recipes(
+            "pretrained.Pretrained",
+            replace(_TEXT, steps=steps, batch=batch, warmup=0.1),
+            dict.fromkeys(["adamw", "nadam", "adamhess-lookahead"], lr),
+            **options,
+        )
+        for size, steps, batch, lr, options in [
+            ("full", 300, 16, 1e-4, dict(context=256)),
+            ("small", 30, 4, 8e-4, dict(context=32, trained_blocks=3, held_out=48)),
+        ]
     },
     "theory": {
         "full": Preset(

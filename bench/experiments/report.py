@@ -40,6 +40,7 @@ def _comparison(title: str, scores: list[str], tuned_on: str) -> Section:
 
 SECTIONS = {
     "shakespeare": _comparison("Tiny Shakespeare", ["loss"], "loss"),
+    "finetune": _comparison("Fine-tuning", ["loss"], "loss"),
     "cifar10": _comparison("CIFAR-10", ["accuracy"], "accuracy"),
     "imagenet": _comparison("ImageNet", ["accuracy"], "accuracy"),
     "multi30k": _comparison("Multi30K", ["bleu", "loss"], "loss"),

@@ -25,13 +25,16 @@ class Entry:
     optimizer: str
     lr: float = 0.0  # where tuning starts, or the rate itself
     tuned: bool = False
-    lr_from: "Entry | None" = None  # takes that entry's tuned rate
+    lr_from: "Entry | None" = None  # takes its tuned rate and, if of one optimizer, `second`
     timed: bool = False  # also runs for the time that the study's first entry takes
     changes: dict[str, Any] = field(default_factory=dict)  # to the preset's Run
     note: str = ""
+    second: tuple[str, float] | None = None  # an option to tune after the rate, and its start
+    lr_factor: float = 1.0  # with `lr_from`
 
     def run(self, base: Run) -> Run:
-        return replace(base, optimizer=self.optimizer, lr=self.lr, **self.changes)
+        changes = self.changes | {"options": base.options | self.changes.get("options", {})}
+        return replace(base, optimizer=self.optimizer, lr=self.lr, **changes)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Protocol:
     trials: int = 4
     factor: float = 3.0  # between neighbouring rates
     timing_rounds: int = 20
+    widening: int = 0  # further trials, for as long as the best is at an end
 
 
 def objective(result: Result) -> float:
@@ -50,14 +54,24 @@ def climb(trial: Callable[[float], Result], start: float, protocol: Protocol) ->
     """Tries rates on a ladder, adding each rung at the end nearer to the best so far."""
     tried: dict[int, Result] = {}
     rung = 0
-    for _ in range(protocol.trials):
+    for count in range(1, protocol.trials + protocol.widening + 1):
         tried[rung] = trial(float(f"{start * protocol.factor**rung:.3g}"))
         low, high = min(tried), max(tried)
         best = min(sorted(tried), key=lambda rung: objective(tried[rung]))
+        if count >= protocol.trials and low < best < high:
+            break
         # On a tie, towards the better end: the optimum is more likely on that side.
         upward = (high - best, objective(tried[high])) <= (best - low, objective(tried[low]))
         rung = high + 1 if upward and not tried[high]["diverged"] else low - 1
     return [tried[rung] for rung in sorted(tried)]
+
+
+def _best(trials: list[Result]) -> Run:
+    return Run(**min(trials, key=objective)["run"])
+
+
+def _with_option(run: Run, name: str, value: float) -> Run:
+    return replace(run, options=run.options | {name: value})
 
 
 def _hardware(device: torch.device) -> str:
@@ -88,14 +102,24 @@ class Study:
             write_json(record, step_seconds(self.task, runs, self.protocol.timing_rounds))
         return read_json(record)
 
-    def _trials(self, entry: Entry) -> list[Result]:
+    def _trial(self, run: Run) -> Result:
+        result = train(self.task, run, self.folder, test=False)
+        return {key: value for key, value in result.items() if key != "test"}
+
+    def _tuned(self, entry: Entry) -> tuple[Run, dict[str, list[Result]]]:
+        """The best settings, and the trials that found them."""
         run = replace(entry.run(self.base), seed=self.protocol.seeds[0])
-
-        def trial(lr: float) -> Result:
-            result = train(self.task, replace(run, lr=lr), self.folder, test=False)
-            return {key: value for key, value in result.items() if key != "test"}
-
-        return climb(trial, entry.lr, self.protocol)
+        if entry.second:
+            name, start = entry.second
+            run = _with_option(run, name, start)
+        rates = climb(lambda lr: self._trial(replace(run, lr=lr)), entry.lr, self.protocol)
+        best, trials = _best(rates), {"trials": rates}
+        if entry.second:
+            trials["second_trials"] = climb(
+                lambda value: self._trial(_with_option(best, name, value)), start, self.protocol
+            )
+            return _best(trials["second_trials"]), trials
+        return best, trials
 
     def _seeds(self, run: Run) -> list[Result]:
         return [train(self.task, replace(run, seed=s), self.folder) for s in self.protocol.seeds]
@@ -104,11 +128,14 @@ class Study:
         label = ", ".join(filter(None, [METHODS[entry.optimizer].label, entry.note]))
         row: dict[str, Any] = {"table": entry.table, "label": label}
         run = entry.run(self.base)
-        if entry.tuned or entry.lr_from:
-            trials = self._trials(entry.lr_from or entry)
-            run = replace(run, lr=min(trials, key=objective)["run"]["lr"])
+        if source := entry if entry.tuned else entry.lr_from:
+            best, trials = self._tuned(source)
+            run = replace(run, lr=best.lr * entry.lr_factor)
+            if source.second and source.optimizer == entry.optimizer:
+                row["second"] = name = source.second[0]
+                run = _with_option(run, name, best.options[name])
             if entry.tuned:
-                row["trials"] = trials
+                row |= trials
         row["equal_steps"] = self._seeds(run)
         if cost is not None:
             # To a tenth, which is about what a timing resolves.

@@ -8,6 +8,7 @@ from experiments.loop import Result
 from experiments.summary import Row, by_horizon, curves, finished, fitted_rates, grouped, settings
 
 SCORES = {"accuracy": ("accuracy, %", 1), "bleu": ("BLEU", 1), "loss": ("loss", 3)}
+SECOND_OPTIONS = {"correction": "γ", "forgetting": "1−β"}
 BASELINES = {"sgd", "adamw"}
 
 
@@ -38,9 +39,20 @@ def _rate(row: Row) -> str:
     return f"{lr:g}†" if tried and lr in (min(tried), max(tried)) else f"{lr:g}"
 
 
+def _second(row: Row) -> str:
+    if (name := row.get("second")) is None:
+        return ""
+    value = settings(row)["options"][name]
+    tried = [trial["run"]["options"][name] for trial in row.get("second_trials", [])]
+    edge = "†" if tried and value in (min(tried), max(tried)) else ""
+    return f"{SECOND_OPTIONS[name]} {value:g}{edge}"
+
+
 def _comparison(title: str, rows: list[Row], scores: list[str]) -> str:
     main, first = scores[0], rows[0]
     columns = {"Optimizer": [row["label"] for row in rows], "lr": list(map(_rate, rows))}
+    if any("second" in row for row in rows):
+        columns["Also tuned"] = list(map(_second, rows))
     for name in scores:
         columns[f"Test {SCORES[name][0]}"] = [_score(row["equal_steps"], name) for row in rows]
         if name == main and settings(first)["optimizer"] in BASELINES:
@@ -63,8 +75,9 @@ def _tuning(title: str, rows: list[Row], name: str) -> str:
         )
         return f"**{lr:g}: {score}**" if lr == settings(row)["lr"] else f"{lr:g}: {score}"
 
-    head = ["Optimizer", *(f"Rate {i + 1}" for i in range(len(rows[0]["trials"])))]
+    head = ["Optimizer", *(f"Rate {i + 1}" for i in range(max(len(r["trials"]) for r in rows)))]
     body = [[row["label"], *(cell(row, trial) for trial in row["trials"])] for row in rows]
+    body = [line + [""] * (len(head) - len(line)) for line in body]
     return _table(f"{title}: validation {SCORES[name][0]} at each rate", head, body)
 
 

@@ -1,6 +1,7 @@
 """A node worth `loss` whose backward leaves g + c·H·d in `.grad`."""
 
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from sgdhess_fused.torch_private.autograd import saved
 from sgdhess_fused.torch_private.engine import is_scalar_node, tensors_retaining_grad
 from sgdhess_fused.torch_private.optim import foreach_norm
 
+_UNSCALED = "the loss scale ends here"
 NO_PARAMETER_USED = (
     "The loss depends on none of this optimizer's parameters as far as autograd can see. "
     "Build the optimizer after wrapping, moving or replacing the model's parameters. "
@@ -215,9 +217,25 @@ def _report(graph: Graph, term: HessianTerm, grads: Tensors, params: list[Tensor
 
 
 def _scalar_factors(loss: Tensor) -> list[Tensor]:
-    products = Graph([loss], stop_at=lambda node: not is_scalar_node(node)).of_type(node_types.MUL)
-    factors = [saved(node, "other")[0] for node in products if is_scalar_node(node)]
-    return [factor for factor in factors if factor is not None and not factor.requires_grad]
+    """The constants that the loss was multiplied by, and the inverses of its divisors."""
+
+    def is_beyond(node: Any) -> bool:
+        return not is_scalar_node(node) or _UNSCALED in node.metadata
+
+    graph, factors = Graph([loss], stop_at=is_beyond), []
+    for name in (node_types.MUL, node_types.DIV):
+        for node in filterfalse(is_beyond, graph.of_type(name)):
+            if (other := saved(node, "other")[0]) is not None and not other.requires_grad:
+                factors.append(other if name == node_types.MUL else 1 / other)
+    return factors
+
+
+def unscaled(loss: Tensor, factor: Tensor | float) -> Tensor:
+    """`loss / factor`, known to hold no loss scale any more."""
+    quotient = loss / factor
+    if quotient.grad_fn is not None:
+        quotient.grad_fn.metadata[_UNSCALED] = True  # type: ignore[index]
+    return quotient
 
 
 def gradient_squared_norm(grads: Tensors, params: Sequence[Tensor], like: Tensor) -> Tensor:

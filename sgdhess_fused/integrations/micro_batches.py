@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sgdhess_fused.hessian.corrected_loss import unscaled
 from sgdhess_fused.optim.base import HessianOptimizer
 
 NO_DEEPSPEED = (
@@ -115,4 +116,4 @@ def corrected(
     if looks_ahead(optimizer):
         return loss
     # AdaptiveSGDHess reads the gradient's norm, which must hold no loss scale or window length.
-    return optimizer.correct(loss / factor, weight) * factor
+    return optimizer.correct(unscaled(loss, factor), weight) * factor

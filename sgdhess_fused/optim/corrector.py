@@ -200,16 +200,23 @@ def _mean_squared_norm(
     for report in reports:
         if report.squared_norm is not None:
             norm = report.squared_norm.to(norms[0])
-            for factor in report.scalar_factors:  # as in correct(scaler.scale(loss))
-                if scaler is not None and scaler.is_scale(factor):
-                    norm = norm / factor.to(norm).square()
-                    break
-            norms.append(norm)
+            norms.append(norm if scaler is None else _without_scale(norm, report, scaler))
     # A call that was not finite spoils .grad too. If the step goes on, the user has dropped or
     # mended that gradient, and its norm must not stay in the sum for good.
     stacked = torch.stack(norms)
     finite = stacked.isfinite()
     return wrappers.mean_over_ranks(torch.where(finite, stacked, 0).sum(), finite.sum(), params)
+
+
+def _without_scale(squared_norm: Tensor, report: TermReport, scaler: Scaler) -> Tensor:
+    """For correct(scaler.scale(loss)), unless the user divided by the scale again."""
+    factors = report.scalar_factors
+    if (scale := next(filter(scaler.is_scale, factors), None)) is None:
+        return squared_norm
+    scale = scale.to(squared_norm).reshape(())
+    products = scale * torch.stack([factor.to(scale).reshape(()) for factor in factors])
+    is_undone = ((products - 1).abs() < 1e-6).any()
+    return torch.where(is_undone, squared_norm, squared_norm / scale.square())
 
 
 class _Call:

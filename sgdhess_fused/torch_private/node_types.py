@@ -190,7 +190,7 @@ NOT_IMPLEMENTED_IN_TORCH_ALONE = {
     "_scaled_dot_product_efficient_attention": "fused scaled_dot_product_attention",
     "_scaled_dot_product_cudnn_attention": "fused scaled_dot_product_attention",
     "_scaled_dot_product_fused_attention": "fused scaled_dot_product_attention",
-    "_efficient_attention_backward": "fused scaled_dot_product_attention",
+    "_efficient_attention": "fused scaled_dot_product_attention",
     "hardsigmoid": "hardsigmoid",
 }
 # These nodes look like any other, but their formula only raises or, for the last, gives nothing.

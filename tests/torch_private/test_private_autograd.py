@@ -60,7 +60,9 @@ def test_node_class_exists(name):
 
 @pytest.mark.parametrize("part", node_types.NOT_IMPLEMENTED_IN_TORCH_ALONE)
 def test_repairable_operator_exists(part):
-    assert hasattr(torch.ops.aten, f"{part}_backward")
+    assert any(
+        hasattr(torch.ops.aten, part + end) for end in ("_backward", "_overrideable_backward")
+    )
 
 
 def test_kinds():

@@ -80,6 +80,14 @@ def out_of_memory(count, function):
     return False
 
 
+@pytest.fixture
+def ctrl_c():
+    """A process that was started in the background ignores it."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def ready(case, backend, steps):
     """One weight with gaps, which is copied for the step, and its corrected gradient."""
     x = torch.linspace(1, 2, 6)[::2].requires_grad_()
@@ -91,7 +99,7 @@ def ready(case, backend, steps):
 
 
 def outcome(optimizer):
-    return snapshot(optimizer), optimizer._corrector.steps, len(optimizer._corrector.arrived)
+    return snapshot(optimizer), optimizer._corrector.steps, len(optimizer._corrector.log.arrived)
 
 
 @pytest.mark.parametrize("backend_name", ["native", "reference"])
@@ -113,7 +121,7 @@ def test_a_failure_at_any_point_leaves_no_step_or_a_whole_one(fail, case, steps,
         optimizer = ready(case, backend_name, steps)
         if not fail(count, optimizer.step):
             break
-        taken.add(is_taken := not optimizer._corrector.arrived)
+        taken.add(is_taken := not optimizer._corrector.log.arrived)
         if not is_taken:
             assert_identical(outcome(optimizer), before)
             optimizer.step()
@@ -121,7 +129,7 @@ def test_a_failure_at_any_point_leaves_no_step_or_a_whole_one(fail, case, steps,
     assert taken == ({False, True} if fail is interrupted else {False})
 
 
-def test_ctrl_c_after_each_write(backend, device, monkeypatch):
+def test_ctrl_c_after_each_write(backend, device, monkeypatch, ctrl_c):
     optimizer = build("clipped", parameters(device=device), backend=backend)
     given_steps(optimizer, 1)
     given_steps(twin := copy.deepcopy(optimizer), 1)
@@ -140,7 +148,7 @@ def test_ctrl_c_after_each_write(backend, device, monkeypatch):
     assert_identical(snapshot(optimizer), snapshot(twin))
 
 
-def test_a_signal_that_is_held_comes_afterwards():
+def test_a_signal_that_is_held_comes_afterwards(ctrl_c):
     handler, reached = signal.getsignal(signal.SIGINT), []
     with pytest.raises(KeyboardInterrupt), atomic.signals_held():
         reached.append(signal.raise_signal(signal.SIGINT))

@@ -20,6 +20,7 @@ class Task(ABC):
     device: torch.device
     fingerprint: str  # of the data, as prepared
     examples: int  # in an epoch
+    keeps_checkpoints = True  # False where a run is short and its state large
 
     @abstractmethod
     def model(self, run: Run) -> nn.Module: ...

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from hvp_oracles import curved, leaves, randoms
+from hvp_oracles import by_differences, curved, distance, leaves, product_of, randoms
 from plain_autograd import (
     DEVICES,
     assert_same,
@@ -178,8 +178,8 @@ def test_a_gradient_penalty():
         (slope,) = torch.autograd.grad(curved(model(x)), x, create_graph=True)
         return slope.square().sum()
 
-    got = product(differentiable_gradients(loss_fn(), params, values=False), params)
-    assert_same(got, product(plain_gradients(loss_fn(), params), params))
+    got = product_of(differentiable_gradients(loss_fn(), params), params)
+    assert distance(got, by_differences(loss_fn, params)) < 1e-6
 
 
 def test_the_losss_graph_is_left_as_it_was():

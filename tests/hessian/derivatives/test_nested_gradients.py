@@ -16,7 +16,7 @@ from verdicts import (
     with_penalty,
 )
 
-from sgdhess_fused import checkpoint
+from sgdhess_fused import checkpoint, twice_differentiable
 
 
 def penalty(layer, run=lambda layer, x: layer(x)):
@@ -54,9 +54,10 @@ def test_norms_are_exact_once_they_are_seen(name):
 def test_weight_norm_needs_the_context():
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)).double()
     params = list(layer.parameters())
-    problem = with_penalty(lambda: curved(layer(*randoms((3, 4)))), params), params
-    assert verdict(corrected, *problem) == "refused"
-    assert verdict(corrected_in_context, *problem) == "exact"
+    loss_fn = with_penalty(lambda: curved(layer(*randoms((3, 4)))), params)
+    assert verdict(corrected, loss_fn, params) == "refused"
+    # Outside the context even the gradient of such a loss is wrong.
+    assert verdict(corrected, twice_differentiable()(loss_fn), params) == "exact"
 
 
 def attend(_, x):

@@ -1,0 +1,46 @@
+"""Two forms of the correction that the package does not offer, as steps to compare it with."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from experiments.tasks.task import Batch, Task
+
+PROBE_EVERY = 20
+TERM_TO_GRADIENT = 0.5  # about where a tuned strength puts ‖c·h‖/‖g‖
+
+
+def self_tuning(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor:
+    """Look-ahead that now and then takes the iterate's gradient too, and so sets `correction`."""
+    loss = task.loss(model, batch)
+    loss.backward()
+    (group,) = optimizer.param_groups
+    params = group["params"]
+    if int(optimizer.state[params[0]].get("step", 1)) % PROBE_EVERY == 0:
+        optimizer.eval()
+        grads = torch.autograd.grad(task.loss(model, batch), params)
+        optimizer.train()
+        terms = [param.grad - grad for param, grad in zip(params, grads, strict=True)]
+        ratio = nn.utils.get_total_norm(terms) / nn.utils.get_total_norm(grads)
+        group["correction"] *= (TERM_TO_GRADIENT / ratio).sqrt().nan_to_num(1).clamp(0.5, 2).item()
+    optimizer.step()
+    return loss
+
+
+def gauss_newton(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor:
+    """Backpropagates at the iterate what the loss makes of the logits at the point ahead.
+
+    To first order that adds c·Jᵀ·H·J·d to the gradient, where H is the Hessian in the logits.
+    """
+    *_, head = (module for module in model.modules() if isinstance(module, nn.Linear))
+    ahead: list[Tensor] = []
+    with torch.no_grad(), head.register_forward_hook(lambda *call: ahead.append(call[2])):
+        task.loss(model, batch)
+    optimizer.eval()
+    with head.register_forward_hook(lambda _, __, logits: logits + (ahead[0] - logits).detach()):
+        loss = task.loss(model, batch)
+    loss.backward()
+    optimizer.train()
+    optimizer.step()
+    return loss

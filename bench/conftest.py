@@ -23,6 +23,7 @@ def pytest_addoption(parser):
         help="step, profile: bfloat16 runs the forward pass under autocast",
     )
     add("--ways", default="", help="step: from bench/steps.py; all by default")
+    add("--baseline", default="sgd", help="step: the way that the ratios are to")
     add("--seconds", default=10, type=float, help="step: how long to time each way")
 
 

@@ -16,7 +16,7 @@ class Row:
     backend: str  # of the update
     rounds: int
     seconds: float  # the median
-    time_ratio: float  # the median over rounds, each against the eager SGD step just before it
+    time_ratio: float  # the median over rounds, each against the baseline's step just before it
     peak_bytes: int
     memory_ratio: float
 
@@ -43,8 +43,7 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
 
 def table(rows: Iterable[Row]) -> str:
     header = (
-        "| task | precision | way | update | rounds | ms | × SGD's time | peak MiB "
-        "| × SGD's memory |"
+        "| task | precision | way | update | rounds | ms | time ratio | peak MiB | memory ratio |"
     )
     lines = [
         f"| {row.task} | {row.precision} | {row.way} | {row.backend} | {row.rounds} "

@@ -1,6 +1,6 @@
 """The models and the training steps that bench/test_step.py times."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -141,6 +141,15 @@ def _correct(task: Task) -> Step:
     return Step(optimizer, lambda: optimizer.correct(task.loss()).backward())
 
 
+def _limited(task: Task) -> Step:
+    optimizer = SGDHess(task.model.parameters(), max_correction=0.25, **OPTIONS)
+    return Step(optimizer, lambda: optimizer.correct(task.loss()).backward())
+
+
+def _wrapped_adamw(params: Iterable[Tensor]) -> torch.optim.Optimizer:
+    return sgdhess_fused.HessianCorrected(torch.optim.AdamW(params), lookahead=True)
+
+
 def _quarter(task: Task) -> Step:
     optimizer = SGDHess(task.model.parameters(), **OPTIONS)
     return Step(optimizer, lambda: quarter_backward(optimizer, task.loss, len(task.inputs)))
@@ -165,6 +174,8 @@ WAYS: dict[str, Callable[[Task], Step]] = {
     "quarter": _quarter,
     "lookahead": partial(_plain, partial(SGDHess, lookahead=True, **OPTIONS)),
     "adamw": partial(_plain, torch.optim.AdamW),
+    "wrapped": partial(_plain, _wrapped_adamw),
+    "limited": _limited,
     "drop-in": _drop_in,
     "double-backward": _double_backward,
     "adahessian": _adahessian,

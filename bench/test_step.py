@@ -30,7 +30,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="module")
 def baseline(request):
     option = request.config.getoption
-    step = training_step(request.param, "sgd", torch.device(option("device")), option("precision"))
+    device = torch.device(option("device"))
+    step = training_step(request.param, option("baseline"), device, option("precision"))
     return Baseline(request.param, step, peak_bytes(step, step.device))
 
 
@@ -55,7 +56,7 @@ def test_step(benchmark, request, baseline, way):
     except torch.OutOfMemoryError:
         pytest.skip(f"{way} on {baseline.task} does not fit in the device's memory")
 
-    # SGD runs between the rounds, so that a drifting machine slows both alike.
+    # The baseline runs between the rounds, so that a drifting machine slows both alike.
     baseline_times = []
     benchmark.group = baseline.task
     benchmark.pedantic(
@@ -67,7 +68,7 @@ def test_step(benchmark, request, baseline, way):
     benchmark.extra_info.update(
         task=baseline.task,
         precision=option("precision"),
-        way=way,
+        way=way if option("baseline") == "sgd" else f"{way}, to {option('baseline')}",
         backend=step.optimizer.backend if isinstance(step.optimizer, HessianOptimizer) else "torch",
         time_ratio=statistics.median(ours / sgds for ours, sgds in pairs),
         peak_bytes=memory,

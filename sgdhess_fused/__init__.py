@@ -12,6 +12,7 @@ from sgdhess_fused.optim.adam import AdamHess
 from sgdhess_fused.optim.adaptive import AdaptiveSGDHess
 from sgdhess_fused.optim.base import HessianOptimizer
 from sgdhess_fused.optim.compile_loss import compile_loss
+from sgdhess_fused.optim.corrected import HessianCorrected
 from sgdhess_fused.optim.nonfinite import NonfiniteTermError
 from sgdhess_fused.optim.normalized import NormalizedSGDHess
 from sgdhess_fused.optim.schedule import CubeRootSchedule
@@ -21,6 +22,7 @@ __all__ = [
     "AdamHess",
     "AdaptiveSGDHess",
     "CubeRootSchedule",
+    "HessianCorrected",
     "HessianOptimizer",
     "HvpReport",
     "NonfiniteTermError",

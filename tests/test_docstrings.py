@@ -13,8 +13,11 @@ from public_api import arguments, own_members, public_objects
 
 import sgdhess_fused
 
-MEMBERS = own_members(sgdhess_fused.HessianOptimizer)
-PUBLIC = public_objects() | {f"HessianOptimizer.{name}": v for name, v in MEMBERS.items()}
+PUBLIC = public_objects() | {
+    f"{cls.__name__}.{name}": member
+    for cls in (sgdhess_fused.HessianOptimizer, sgdhess_fused.HessianCorrected)
+    for name, member in own_members(cls).items()
+}
 
 
 @pytest.mark.parametrize("path", PUBLIC)

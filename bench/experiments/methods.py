@@ -12,7 +12,6 @@ import torch
 from quarter_batch import quarter_backward
 from torch import Tensor, nn, optim
 
-import sgdhess_fused
 from experiments import leads
 from experiments.run import Run
 from experiments.storm import Storm
@@ -20,6 +19,7 @@ from experiments.tasks.task import Batch, Task, random_state
 from sgdhess_fused import (
     AdamHess,
     AdaptiveSGDHess,
+    HessianCorrected,
     NormalizedSGDHess,
     SGDHess,
     twice_differentiable,
@@ -113,7 +113,7 @@ def _muon(model: nn.Module, lr: float, weight_decay: float, **options: Any) -> A
 def _looking_ahead(make: Callable[..., optim.Optimizer]) -> Callable[..., optim.Optimizer]:
     def wrapped(*args: Any, correction: float = 0.1, **options: Any) -> optim.Optimizer:
         inner = make(*args, **options)
-        return sgdhess_fused.HessianCorrected(inner, correction=correction, lookahead=True)
+        return HessianCorrected(inner, correction=correction, lookahead=True)
 
     return wrapped
 

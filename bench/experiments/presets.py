@@ -123,7 +123,8 @@ def _recipes(task: str, run: Run, starts: dict[str, float], **task_options: Any)
         for name, lr in starts.items()
     ]
     run = replace(run, evaluate_every=run.steps // 3, options={"clip_grad_norm": 1.0})
-    return Preset(task, run, rows, task_options, Protocol(trials=3, factor=2, widening=3))
+    protocol = Protocol(trials=3, factor=2, timing_rounds=10, widening=3)
+    return Preset(task, run, rows, task_options, protocol)
 
 
 def _text_recipes(batch: int, steps: int, with_exact: bool) -> Preset:

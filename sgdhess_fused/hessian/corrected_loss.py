@@ -14,6 +14,7 @@ from sgdhess_fused.hessian.derivatives import registry
 from sgdhess_fused.hessian.derivatives.entries import Stage
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.hessian.gradients import differentiable_gradients, has_value, inner_pass
+from sgdhess_fused.hessian.limit import Limit, Scaled, limit_term, without_nonfinite
 from sgdhess_fused.hessian.linearity import refuse_nonlinear_use
 from sgdhess_fused.hessian.product import Tensors, float16_product, is_finite, product
 from sgdhess_fused.torch_private import node_types
@@ -36,6 +37,7 @@ class TermReport(NamedTuple):
     scalar_factors: Sequence[Tensor] = ()  # with it, tensors that the loss was multiplied by
     grad_is_finite: Tensor | None = None  # ∇loss alone, if there is a term
     singular_operators: Sequence[str] = ()  # those to suspect if the term is not finite
+    limit: Limit | None = None  # under max_correction
 
 
 class HessianTerm(Protocol):
@@ -45,6 +47,7 @@ class HessianTerm(Protocol):
     weight: float
     needs_hvp: bool
     needs_squared_norm: bool
+    max_correction: float | None
 
     @property
     def owner(self) -> object:
@@ -66,7 +69,7 @@ class HessianTerm(Protocol):
         """The term is on its way into `.grad`."""
 
 
-# From the upstream gradient to the gradients of the node's other inputs.
+# From the upstream gradient to the gradients of the node's inputs, the loss first.
 Backward = Callable[[Tensor], Tensors]
 
 
@@ -75,7 +78,7 @@ class CorrectedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, term: HessianTerm, backward: Backward, loss: Tensor, *others: Tensor
     ) -> Tensor:
-        ctx.term, ctx.extra_gradients, ctx.count = term, backward, len(others)
+        ctx.term, ctx.gradients, ctx.count = term, backward, len(others)
         ctx.save_for_backward(loss)
         return loss.clone()
 
@@ -86,7 +89,7 @@ class CorrectedLoss(torch.autograd.Function):
             return None, None, upstream, *[None] * ctx.count
         begin_backward(ctx, ctx.term)
         _ = ctx.saved_tensors  # raises, before the term is recorded, if the graph was freed
-        return None, None, upstream, *ctx.extra_gradients(upstream)
+        return None, None, *ctx.gradients(upstream)
 
 
 def begin_backward(node: Node, term: HessianTerm) -> None:
@@ -109,7 +112,7 @@ def corrected_loss(loss: Tensor, term: HessianTerm) -> Tensor:
 
         def only_record(upstream: Tensor) -> Tensors:
             term.record(TermReport())
-            return ()
+            return [upstream]
 
         return CorrectedLoss.apply(term, only_record, loss)
 
@@ -127,9 +130,12 @@ def corrected_loss(loss: Tensor, term: HessianTerm) -> Tensor:
     # other leaves and retained gradients a Hessian term too, and cannot be scaled apart from g.
     retained = {tensor.grad_fn for tensor in tensors_retaining_grad()}
     has_others = len(leaves) > len(params) or bool(retained and retained & set(graph.nodes))
-    if not (has_others or has_float16) and (coef := term.common_coef(params)) is not None:
+    needs_own_pass = has_others or has_float16 or term.max_correction is not None
+    if not needs_own_pass and (coef := term.common_coef(params)) is not None:
         return _with_hvp_in_same_pass(graph, params, term, coef)
-    return _with_hvp_in_own_pass(graph, params, term, has_float16)
+    # A limit needs the values of g, so the loss need not be backpropagated a second time.
+    reuses_grads = term.max_correction is not None and not has_others
+    return _with_hvp_in_own_pass(graph, params, term, has_float16, reuses_grads)
 
 
 def _refuse_second_correction(graph: Graph, term: HessianTerm) -> None:
@@ -159,13 +165,14 @@ def _with_hvp_in_same_pass(
         _refuse_unequal_factors(upstream, params, term)
         term.record(report)
         factor = _plain(upstream).to(devices.scalar_dtype(upstream.device))
-        return term.displacements([params[i] for i in varying], factor * _on(coef, factor))
+        steps = term.displacements([params[i] for i in varying], factor * _on(coef, factor))
+        return [upstream, *steps]
 
     return CorrectedLoss.apply(term, backward, loss, *(grads[i] for i in varying))
 
 
 def _with_hvp_in_own_pass(
-    graph: Graph, params: list[Tensor], term: HessianTerm, has_float16: bool
+    graph: Graph, params: list[Tensor], term: HessianTerm, has_float16: bool, reuses_grads: bool
 ) -> Tensor:
     (loss,) = graph.outputs
     registry.prepare(graph, Stage.LOSS)  # so that correct() refuses, and not the backward pass
@@ -175,31 +182,69 @@ def _with_hvp_in_own_pass(
         _refuse_unequal_factors(upstream, params, term)
         seed = torch.where(upstream == 0, 1, upstream)
         with torch.enable_grad():
-            values = term.needs_squared_norm or has_float16
+            values = term.needs_squared_norm or has_float16 or term.max_correction is not None
             grads = differentiable_gradients(graph, params, seed, values=values)
         report = _report(graph, term, grads, params)
         if (squares := report.squared_norm) is not None:
             report = report._replace(squared_norm=squares / _plain(seed).to(squares).square())
 
         hvps: Tensors = [None] * len(params)
-        unscale = (_plain(upstream) != 0).float()
+        unscale = is_wanted = (_plain(upstream) != 0).float()
+        scale = torch.ones_like(unscale)
         if term.needs_hvp:
-            steps = term.displacements(params, torch.ones_like(unscale))
+            steps = term.displacements(params, scale)
             with inner_pass(params):
                 if has_float16 and any(d is not None for d in steps):
                     hvps, scale = float16_product(grads, params, steps)
                     unscale = unscale / scale.to(unscale.device)
                 else:
                     hvps = product(grads, params, steps, retain_graph=True)
+            if term.max_correction is not None:
+                size = _plain(seed).to(scale.device, devices.scalar_dtype(scale.device))
+                hvps, limit = limited(
+                    term, params, steps, Scaled(grads, size), Scaled(hvps, size * scale)
+                )
+                unscale, report = unscale * _on(limit.factor, unscale), report._replace(limit=limit)
         terms = [
             weighted_product(hvp, coef, unscale)
             for hvp, coef in zip(hvps, term.coefs(params), strict=True)
         ]
         _refuse_float16_overflow(terms, hvps, upstream)
         term.record(report)
-        return terms
+        if not reuses_grads:
+            return [upstream, *terms]
+        # With None for a gradient, the loss's nodes do no work but free what they saved.
+        return [None, *(_sum(t, g, is_wanted) for t, g in zip(terms, grads, strict=True))]
 
     return CorrectedLoss.apply(term, backward, loss, *params)
+
+
+def limited(
+    term: HessianTerm, params: Sequence[Tensor], steps: Tensors, grads: Scaled, hvps: Scaled
+) -> tuple[Tensors, Limit]:
+    """The products, ready for the limit's factor. ‖d‖ spans the unused parameters too."""
+    assert term.max_correction is not None
+    used = set(map(id, params))
+    unused = [param for param in term.params if id(param) not in used]
+    one, nothing = torch.ones((), device=params[0].device), [None] * len(unused)
+    limit = limit_term(
+        term.max_correction,
+        [*params, *unused],
+        [coef / term.weight for coef in term.coefs([*params, *unused])],
+        [*steps, *term.displacements(unused, one)],
+        *(each._replace(tensors=[*each.tensors, *nothing]) for each in (grads, hvps)),
+    )
+    return without_nonfinite(hvps.tensors, limit), limit
+
+
+def _sum(term: Tensor | None, grad: Tensor | None, factor: Tensor) -> Tensor | None:
+    """term + factor × grad, written over `term`."""
+    if grad is None:
+        return term
+    factor = factor.to(grad.device)
+    if term is None or type(term) is not Tensor or term.is_sparse or grad.is_sparse:
+        return grad * factor if term is None else term + grad * factor
+    return term.addcmul_(grad, factor)
 
 
 def _report(graph: Graph, term: HessianTerm, grads: Tensors, params: list[Tensor]) -> TermReport:
@@ -207,7 +252,7 @@ def _report(graph: Graph, term: HessianTerm, grads: Tensors, params: list[Tensor
     report = TermReport()
     if term.needs_squared_norm:
         report = TermReport(gradient_squared_norm(grads, params, loss), _scalar_factors(loss))
-    if term.needs_hvp:
+    if term.needs_hvp and term.max_correction is None:
         computed = [local(g) for g in (loss, *grads) if g is not None and has_value(g)]
         report = report._replace(
             grad_is_finite=is_finite(computed),

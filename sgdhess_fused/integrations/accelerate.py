@@ -1,5 +1,8 @@
 """The Hessian term in a loop written with Accelerate."""
 
+import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
@@ -9,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from sgdhess_fused.integrations import _stats
 from sgdhess_fused.integrations.micro_batches import (
     NO_DEEPSPEED,
     check_every,
@@ -17,6 +21,7 @@ from sgdhess_fused.integrations.micro_batches import (
     looks_ahead,
     unwrapped,
 )
+from sgdhess_fused.optim.protocol import CorrectedOptimizer
 
 _FLATTENING = {DistributedType.DEEPSPEED: "DeepSpeed", DistributedType.MEGATRON_LM: "Megatron-LM"}
 
@@ -24,17 +29,19 @@ _FLATTENING = {DistributedType.DEEPSPEED: "DeepSpeed", DistributedType.MEGATRON_
 class Corrector:
     """`optimizer.correct` for an optimizer that `accelerator.prepare` has wrapped.
 
-    Call it on each loss. Under look-ahead it returns the loss as it is.
+    Call it on each loss. Under look-ahead it returns the loss as it is, and the accelerator's
+    `save_state` and `save_model` write the iterate. To evaluate that, call `optimizer.eval()`.
 
     Args:
         accelerator: the one that prepared the optimizer.
         optimizer: what `accelerator.prepare` returned for one of this package's optimizers.
         correct_every: take the Hessian term from one micro-batch in this many. Above 1, the
             corrector joins `accelerator.save_state`, so make it before `load_state`.
+        log_every: send `stats()` to the accelerator's trackers, if any, once in this many steps.
 
     Raises:
         TypeError: the optimizer is not prepared, or is not one of this package's.
-        ValueError: `correct_every` is not a whole number above 0.
+        ValueError: `correct_every` or `log_every` is not a whole number above 0.
         RuntimeError: the accelerator uses DeepSpeed or Megatron-LM, or compiles an exact run.
 
     Example:
@@ -46,9 +53,16 @@ class Corrector:
     """
 
     def __init__(
-        self, accelerator: Accelerator, optimizer: Optimizer, *, correct_every: int = 1
+        self,
+        accelerator: Accelerator,
+        optimizer: Optimizer,
+        *,
+        correct_every: int = 1,
+        log_every: int = 1,
     ) -> None:
         check_every(correct_every)
+        if type(log_every) is not int or log_every < 1:
+            raise ValueError(f"log_every must be a whole number, 1 or more, not {log_every!r}.")
         refuse_flattening(accelerator)
         if not isinstance(optimizer, AcceleratedOptimizer):
             raise TypeError("Give Corrector the optimizer that accelerator.prepare() returned.")
@@ -59,6 +73,8 @@ class Corrector:
         self._step = self._position = 0
         if correct_every > 1:
             accelerator.register_for_checkpointing(self)
+        _log_stats(accelerator, self._optimizer, log_every)
+        _save_the_iterate(accelerator, self._optimizer)
 
     def __call__(self, loss: Tensor) -> Tensor:
         weight = hessian_weight(self._every, self._step, self._position)
@@ -76,6 +92,38 @@ class Corrector:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._step, self._position = state["step"], state["position"]
+
+
+def _log_stats(accelerator: Accelerator, optimizer: CorrectedOptimizer, every: int) -> None:
+    calls = itertools.count()
+
+    def after_step(*_: object) -> None:
+        if next(calls) % every == 0 and accelerator.trackers:
+            step = optimizer._steps_taken()  # unlike a count here, it goes on after a resume
+            accelerator.log(_stats.as_numbers(optimizer), step=step)
+
+    optimizer.register_step_post_hook(after_step)
+
+
+def _save_the_iterate(accelerator: Accelerator, optimizer: CorrectedOptimizer) -> None:
+    """Each of these ends in train mode if it began there, so a loop need not know of modes."""
+
+    def keeping_mode(method: Callable[..., Any], saves: bool) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            was_training = not optimizer._is_in_eval_mode
+            if saves:
+                optimizer.eval()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                if was_training:
+                    optimizer.train()
+
+        return call
+
+    for name in ("save_state", "save_model", "load_state"):
+        setattr(accelerator, name, keeping_mode(getattr(accelerator, name), name != "load_state"))
 
 
 def refuse_flattening(accelerator: Accelerator) -> None:

@@ -1,6 +1,8 @@
 """The Hessian term in Hugging Face's Trainer."""
 
 import contextlib
+import copy
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from sgdhess_fused.hessian.context import twice_differentiable
+from sgdhess_fused.integrations import _hf_options, _stats
 from sgdhess_fused.integrations._mixin_order import guard_order
 from sgdhess_fused.integrations.accelerate import (
     refuse_compiling,
@@ -25,6 +28,8 @@ from sgdhess_fused.integrations.micro_batches import (
     unwrapped,
 )
 from sgdhess_fused.optim.adam import AdamHess
+from sgdhess_fused.optim.corrected import HessianCorrected
+from sgdhess_fused.optim.protocol import CorrectedOptimizer
 
 if TYPE_CHECKING:
     _Trainer = Trainer
@@ -36,7 +41,9 @@ class HessianTrainerMixin(_Trainer):
     """Corrects each loss that a Trainer backpropagates. List it before the Trainer class.
 
     Unless it is given another of this package's optimizers, the Trainer builds AdamHess from the
-    arguments that it would give AdamW.
+    arguments that it would give AdamW, or wraps what `optim` names in HessianCorrected.
+    `optim_args` sets their keywords, as in "lookahead=True,correction=0.2", also after a resume.
+    The Trainer evaluates and saves the iterate, and logs the optimizer's `stats()`.
 
     Args:
         args, kwargs: the Trainer's.
@@ -67,13 +74,46 @@ class HessianTrainerMixin(_Trainer):
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: TrainingArguments, model: Any = None) -> tuple[Any, Any]:
-        if args.optim not in ("adamw_torch", "adamw_torch_fused") or args.optim_args:
-            raise ValueError(
-                "`optim` and `optim_args` choose among optimizers that take no Hessian term. Leave "
-                "them out for AdamHess, or pass optimizer_cls_and_kwargs=(SGDHess, {'lr': ...})."
-            )
-        betas = (args.adam_beta1, args.adam_beta2)
-        return AdamHess, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
+        ours, theirs = _hf_options.split(args)
+        if _hf_options.asks_for_adamw(args):
+            adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+            return AdamHess, {"lr": args.learning_rate, **adam, **ours}
+        args = copy.copy(args)
+        args.optim_args = theirs
+        return Trainer.get_optimizer_cls_and_kwargs(args, model)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is not None:
+            return super().create_optimizer(*args, **kwargs)
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if self.optimizer_cls_and_kwargs is not None:
+            given, first = self.optimizer_cls_and_kwargs[1], optimizer.param_groups[0]
+            _hf_options.warn_of_ignored(self.args, given, first)
+            return optimizer
+        if not (_hf_options.asks_for_adamw(self.args) or isinstance(optimizer, CorrectedOptimizer)):
+            self.optimizer = None  # if it is refused, a second try must not find it
+            self.optimizer = HessianCorrected(optimizer, **_hf_options.split(self.args)[0])
+        self._hessian.choices = _hf_options.choices(self.args)
+        return self.optimizer
+
+    def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        with warnings.catch_warnings():
+            if "lookahead" in self._hessian.choices:  # it is put back when training begins
+                warnings.filterwarnings("ignore", "The checkpoint's lookahead")
+            super()._load_optimizer_and_scheduler(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        self._hessian.show_iterate()
+        super().save_model(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        self._hessian.show_iterate()  # or the last step's offset would come off the best weights
+        super()._load_best_model()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and (optimizer := self._hessian.optimizer) is not None:
+            logs.update(_stats.as_numbers(optimizer) | logs)
+        super().log(logs, *args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -108,22 +148,34 @@ class HessianTrainer(HessianTrainerMixin, Trainer):
 class _HessianCallback(TrainerCallback):
     def __init__(self, trainer: Any, every: int) -> None:
         self._trainer, self._every = trainer, every
+        self.choices: dict[str, Any] = {}  # from optim_args
+        self.optimizer: CorrectedOptimizer | None = None  # once training has begun
         self._position = 0
         self._skip_hook: RemovableHandle | None = None
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         trainer = self._trainer
+        self.optimizer = optimizer = unwrapped(trainer.optimizer)
+        _hf_options.impose(optimizer, self.choices)
         refuse_compiling(trainer.accelerator, trainer.optimizer)
         # auto_find_batch_size starts again here, having cleared the model's gradients alone.
-        unwrapped(trainer.optimizer).zero_grad()
+        optimizer.zero_grad()
         if self._skip_hook is not None:
             self._skip_hook.remove()
         self._skip_hook = report_skipped_steps(trainer.optimizer)
-        if not looks_ahead(unwrapped(trainer.optimizer)):
+        if not looks_ahead(optimizer):
             _replace_checkpointing(trainer.model, args)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._position = 0
+        unwrapped(self._trainer.optimizer).train()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.show_iterate()
+
+    def show_iterate(self) -> None:
+        if self.optimizer is not None:
+            self.optimizer.eval()
 
     def backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
         trainer = self._trainer

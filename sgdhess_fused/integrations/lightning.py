@@ -1,5 +1,8 @@
 """The Hessian term in Lightning. It serves `lightning` and `pytorch_lightning` alike."""
 
+import contextlib
+import functools
+import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -7,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from sgdhess_fused.integrations import _stats
 from sgdhess_fused.integrations._mixin_order import guard_order
 from sgdhess_fused.integrations.micro_batches import (
     NO_DEEPSPEED,
@@ -14,6 +18,7 @@ from sgdhess_fused.integrations.micro_batches import (
     hessian_weight,
     unwrapped,
 )
+from sgdhess_fused.optim.protocol import CorrectedOptimizer
 
 if TYPE_CHECKING:
     from lightning import LightningModule
@@ -23,6 +28,9 @@ else:
 
 class HessianModuleMixin(LightningModule):
     """Corrects each loss that `training_step` returns. List it before LightningModule.
+
+    Under look-ahead, validation, checkpoints and the end of `fit` see the iterate. The optimizer's
+    `stats()` go to the trainer's loggers.
 
     Attributes:
         correct_every: take the Hessian term from one micro-batch in this many.
@@ -42,10 +50,16 @@ class HessianModuleMixin(LightningModule):
 
     correct_every: int = 1
     _unscales_gradients: bool = False
+    _is_in_batch: bool = False  # so the weights must stay where they are
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         guard_order(cls, HessianModuleMixin, "backward", lambda self: self.trainer.optimizers)
+        # Modules define these hooks without calling super().
+        _run_before(cls, "on_train_batch_start", _begin_batch)
+        _run_before(cls, "on_validation_start", _show_iterate)
+        _run_before(cls, "on_train_end", _show_iterate)
+        _run_before(cls, "state_dict", _show_iterate_between_batches)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         # Not in training_step: Lightning calls zero_grad after it, which drops a correction.
@@ -64,6 +78,7 @@ class HessianModuleMixin(LightningModule):
             factor = scaler.scale(torch.ones((), device=loss.device)) / window
         optimizer = unwrapped(trainer.optimizers[0])
         super().backward(corrected(optimizer, loss, weight, factor), *args, **kwargs)
+        self._is_in_batch = self._unscales_gradients  # which says that a step follows
 
     def optimizer_step(
         self,
@@ -86,7 +101,11 @@ class HessianModuleMixin(LightningModule):
         try:
             super().optimizer_step(epoch, batch_idx, optimizer, closure)
         finally:
-            self._unscales_gradients = False
+            self._unscales_gradients = self._is_in_batch = False
+        trainer: Any = self.trainer
+        step = trainer.global_step + 1  # it is counted after this hook
+        if trainer.loggers and step % (trainer.log_every_n_steps or math.inf) == 0:
+            self.log_dict(_stats.as_numbers(unwrapped(optimizer)), on_step=True, on_epoch=False)
 
     def clip_gradients(
         self,
@@ -103,6 +122,48 @@ class HessianModuleMixin(LightningModule):
         # Under mixed precision Lightning refuses an optimizer that can unscale, even with no scale.
         groups: Any = SimpleNamespace(param_groups=optimizer.param_groups)
         super().clip_gradients(groups, gradient_clip_val, gradient_clip_algorithm)
+
+
+def _run_before(cls: Any, name: str, action: Callable[[Any], None]) -> None:
+    hook, own = getattr(cls, name, None), vars(cls).get(name)
+    if hook is None or getattr(hook, "runs_first", None) is action:
+        return
+
+    @functools.wraps(hook)
+    def preceded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        action(self)
+        method = functools.partial(own, self) if own else getattr(super(cls, self), name)
+        return method(*args, **kwargs)
+
+    preceded.runs_first = action  # type: ignore[attr-defined]
+    setattr(cls, name, preceded)
+
+
+def _optimizers_in_training(module: Any) -> list[CorrectedOptimizer]:
+    """None outside `fit`, where the weights may have been replaced by another checkpoint's."""
+    with contextlib.suppress(RuntimeError, TypeError):  # no trainer, or another optimizer
+        trainer = module.trainer
+        is_fitting = trainer.state.fn == "fit" and not trainer.state.stopped
+        if is_fitting and trainer.lightning_module is module:
+            return list(map(unwrapped, trainer.optimizers))
+    return []
+
+
+def _begin_batch(module: Any) -> None:
+    module._is_in_batch = True
+    for optimizer in _optimizers_in_training(module):
+        optimizer.train()
+
+
+def _show_iterate(module: Any) -> None:
+    module._is_in_batch = False
+    for optimizer in _optimizers_in_training(module):
+        optimizer.eval()
+
+
+def _show_iterate_between_batches(module: Any) -> None:
+    if not module._is_in_batch:
+        _show_iterate(module)
 
 
 def _scaler(trainer: Any) -> Any:

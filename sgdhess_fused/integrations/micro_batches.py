@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sgdhess_fused.hessian.corrected_loss import unscaled
-from sgdhess_fused.optim.base import HessianOptimizer
+from sgdhess_fused.optim.protocol import CorrectedOptimizer
 
 NO_DEEPSPEED = (
     "{} hands the optimizer flat copies of the parameters, which the Hessian term and the norms "
@@ -57,7 +57,7 @@ def check_every(every: int) -> None:
         raise ValueError(f"correct_every must be a whole number, 1 or more, not {every!r}.")
 
 
-def unwrapped(optimizer: Any) -> HessianOptimizer:
+def unwrapped(optimizer: Any) -> CorrectedOptimizer:
     """The optimizer inside Accelerate's or Lightning's wrapper.
 
     Args:
@@ -73,15 +73,15 @@ def unwrapped(optimizer: Any) -> HessianOptimizer:
     """
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
-    if not isinstance(optimizer, HessianOptimizer):
+    if not isinstance(optimizer, CorrectedOptimizer):
         raise TypeError(
-            f"{type(optimizer).__name__} takes no Hessian term. Use one of sgdhess_fused's "
-            "optimizers; with correction=0, AdamHess is AdamW and SGDHess is SGD."
+            f"{type(optimizer).__name__} takes no Hessian term. Wrap it in HessianCorrected, "
+            "or use one of sgdhess_fused's optimizers. For a baseline, set correction=0."
         )
     return optimizer
 
 
-def looks_ahead(optimizer: HessianOptimizer) -> bool:
+def looks_ahead(optimizer: CorrectedOptimizer) -> bool:
     """Whether a plain backward pass serves the optimizer.
 
     Args:
@@ -95,7 +95,7 @@ def looks_ahead(optimizer: HessianOptimizer) -> bool:
 
 
 def corrected(
-    optimizer: HessianOptimizer, loss: Tensor, weight: float, factor: Tensor | float = 1.0
+    optimizer: CorrectedOptimizer, loss: Tensor, weight: float, factor: Tensor | float = 1.0
 ) -> Tensor:
     """`correct(loss / factor, weight) * factor`, or under look-ahead `loss` itself.
 

@@ -102,6 +102,7 @@ class AdamHess(HessianOptimizer):
         skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
         kahan: carry the rounding error of 16-bit weights into the next step.
         lookahead: approximate h by letting the weights rest ahead of the iterate.
+        max_correction: the largest ‖c·h‖/‖g‖ of an exact term, or None.
 
     Raises:
         ValueError: an option is out of range, a parameter is listed twice or is not real, or an
@@ -136,10 +137,11 @@ class AdamHess(HessianOptimizer):
         skip_nonfinite: bool = False,
         kahan: bool = True,
         lookahead: bool = False,
+        max_correction: float | None = None,
     ) -> None:
         defaults = dict(
             lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, correction=correction,
             maximize=maximize, backend=backend, skip_nonfinite=skip_nonfinite, kahan=kahan,
-            lookahead=lookahead,
+            lookahead=lookahead, max_correction=max_correction,
         )  # fmt: skip
         super().__init__(params, defaults)

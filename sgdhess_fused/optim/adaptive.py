@@ -87,6 +87,7 @@ class AdaptiveSGDHess(HessianOptimizer):
         skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
         kahan: carry the rounding error of 16-bit weights into the next step.
         lookahead: must be False, since how far ahead to rest depends on the next step's α.
+        max_correction: the largest ‖c·h‖/‖g‖ of an exact term, or None.
 
     Raises:
         ValueError: an option is out of range, a parameter is listed twice or is not real, or an
@@ -122,10 +123,11 @@ class AdaptiveSGDHess(HessianOptimizer):
         skip_nonfinite: bool = False,
         kahan: bool = True,
         lookahead: bool = False,
+        max_correction: float | None = None,
     ) -> None:
         defaults = dict(
             lr=lr, K=K, w=w, weight_decay=weight_decay, max_norm=max_norm, correction=correction,
             maximize=maximize, backend=backend, skip_nonfinite=skip_nonfinite, kahan=kahan,
-            lookahead=lookahead,
+            lookahead=lookahead, max_correction=max_correction,
         )  # fmt: skip
         super().__init__(params, defaults)

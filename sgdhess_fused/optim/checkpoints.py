@@ -5,7 +5,7 @@ so the state is rebuilt here. Nothing here changes the optimizer or the checkpoi
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,16 @@ from torch import Tensor
 
 from sgdhess_fused.devices import scalar_dtype
 from sgdhess_fused.distributed.dtensor import is_sharded
+from sgdhess_fused.optim.options import ONLY_IF_SET
 from sgdhess_fused.update.checks import namer
 from sgdhess_fused.update.rule import ParamState, Rule
 from sgdhess_fused.update.scalars import ParamScalar, state_key
 from sgdhess_fused.update.state import buffer_mismatch, new_buffer, shared_scalars
 
-FORMAT_VERSION = 1
+# Format 2 added `max_correction`, EVAL and HessianCorrected, so format 1 needs no migration.
+FORMAT_VERSION = 2
+# Stands for lookahead=True in eval mode. A key of its own would be missing from older checkpoints.
+EVAL = "eval"
 Options = dict[str, Any]
 
 # Options of other optimizers that choose an implementation, or that the rule has no use for.
@@ -40,15 +44,8 @@ def read_groups(
     checkpoint: Mapping[str, Any], current: Sequence[Options], rule: Rule
 ) -> list[Options]:
     """The checkpoint's groups, completed from the optimizer's."""
-    saved = checkpoint["param_groups"]
-    sizes, wanted = ([len(group["params"]) for group in groups] for groups in (saved, current))
-    if sizes != wanted:
-        raise ValueError(
-            f"The checkpoint's parameter groups have sizes {sizes} and the optimizer's {wanted}: "
-            "it is of another model, or grouped differently. Build the optimizer as it was saved."
-        )
     merged = []
-    for old, now in zip(saved, current, strict=True):
+    for old, now in _paired(checkpoint, current):
         if "format_version" in old:
             _check_ours(old, now)
             options = dict(old)
@@ -56,15 +53,63 @@ def read_groups(
             _check_foreign(old, rule)
             options = {k: v for k, v in old.items() if k in now or k not in FOREIGN_OPTIONS}
         # The backend belongs to the machine, not to the run.
-        merged.append(now | options | {"backend": now["backend"], "format_version": FORMAT_VERSION})
+        merged.append(_completed(options, now) | {"backend": now["backend"]})
     return merged
+
+
+def read_wrapped_groups(checkpoint: Mapping[str, Any], current: Sequence[Options]) -> list[Options]:
+    """The same for HessianCorrected, which also loads what its optimizers saved without it."""
+    merged = []
+    for old, now in _paired(checkpoint, current):
+        if "format_version" in old:
+            _check_ours(old, now)
+        if differing := {"betas", "momentum"} & (old.keys() ^ now.keys()):
+            raise ValueError(
+                f"The checkpoint is of other optimizers: a group differs in having {min(differing)}"
+                ". Wrap the same kinds as when it was saved, in the same order."
+            )
+        merged.append(_completed(old, now))
+    return merged
+
+
+def _completed(old: Options, now: Options) -> Options:
+    # Where the checkpoint could have had one of these, lacking it means None.
+    could_have = old.get("format_version", 0) >= 2 or old.get("lookahead")
+    kept = {k: v for k, v in now.items() if not (could_have and k in ONLY_IF_SET)}
+    return kept | old | {"format_version": FORMAT_VERSION}
+
+
+def mark_eval_mode(groups: Sequence[Options]) -> None:
+    for group in groups:
+        group["lookahead"] = EVAL
+
+
+def without_mode(checkpoint: Options) -> tuple[Options, bool]:
+    """The checkpoint with a plain `lookahead`, and whether it was saved in eval mode."""
+    groups = checkpoint["param_groups"]
+    if not any(group.get("lookahead") == EVAL for group in groups):
+        return checkpoint, False
+    return checkpoint | {"param_groups": [group | {"lookahead": True} for group in groups]}, True
+
+
+def _paired(
+    checkpoint: Mapping[str, Any], current: Sequence[Options]
+) -> Iterator[tuple[Options, Options]]:
+    saved = checkpoint["param_groups"]
+    sizes, wanted = ([len(group["params"]) for group in groups] for groups in (saved, current))
+    if sizes != wanted:
+        raise ValueError(
+            f"The checkpoint's parameter groups have sizes {sizes} and the optimizer's {wanted}: "
+            "it is of another model, or grouped differently. Build the optimizer as it was saved."
+        )
+    return zip(saved, current, strict=True)
 
 
 def _check_ours(old: Options, now: Options) -> None:
     version = old["format_version"]
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"The checkpoint has format version {version!r}, and this release reads version "
+            f"The checkpoint has format version {version!r}, and this release reads up to "
             f"{FORMAT_VERSION}. If it is newer, upgrade sgdhess_fused."
         )
     if old.get("rule") != now["rule"]:

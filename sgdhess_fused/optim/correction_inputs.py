@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused import devices
+from sgdhess_fused.optim.options import max_correction
 from sgdhess_fused.update import displacement
 from sgdhess_fused.update.rule import GroupOptions, ParamState, Rule
 from sgdhess_fused.update.state import completed, read_scalar, shared_scalars
@@ -37,7 +38,7 @@ class RuleInputs:
         self._members = [group["params"] for group in param_groups]
         self._lookahead = bool(param_groups[0]["lookahead"])
         self._param_groups, self._edits, self.is_planned = param_groups, edits, is_planned
-        self.params = params
+        self.params, self.max_correction = params, max_correction(param_groups[0])
 
     @property
     def needs_hvp(self) -> bool:
@@ -45,7 +46,8 @@ class RuleInputs:
 
     def options(self) -> object:
         nesterov = [group.nesterov for group in self._groups]
-        return self._lookahead, nesterov, self._coef_options(), self.needs_hvp and self._edits
+        edits = self.needs_hvp and self._edits
+        return self._lookahead, self.max_correction, nesterov, self._coef_options(), edits
 
     def displacements(
         self, params: Sequence[Tensor], factor: Tensor | None = None

@@ -17,10 +17,12 @@ from sgdhess_fused.hessian import function_hooks, probes
 from sgdhess_fused.hessian.corrected_loss import HessianTerm, TermReport, check_loss, corrected_loss
 from sgdhess_fused.hessian.derivatives.registry import singular_operators
 from sgdhess_fused.hessian.gradients import drop_in_graph
+from sgdhess_fused.hessian.limit import Limit, Scaled, limit_term, without_nonfinite
 from sgdhess_fused.hessian.product import Tensors, drop_in_product, is_finite
 from sgdhess_fused.optim import hvp_source
 from sgdhess_fused.optim.call_log import CallLog, Ticket
 from sgdhess_fused.optim.hvp_source import HvpSource
+from sgdhess_fused.optim.limit_stats import LimitStats
 from sgdhess_fused.optim.nonfinite import NonfiniteGuard
 from sgdhess_fused.optim.options import number
 from sgdhess_fused.torch_private.optim import Scaler, profiler_range
@@ -35,6 +37,9 @@ class CorrectionInputs(Protocol):
     @property
     def needs_hvp(self) -> bool:
         """False if every c is zero."""
+
+    @property
+    def max_correction(self) -> float | None: ...
 
     def options(self) -> object:
         """A value that stays equal for as long as the options that c depends on do."""
@@ -56,18 +61,21 @@ class StepTerm(NamedTuple):
     """What the corrector has for a step."""
 
     source: HvpSource
-    hvps: Tensors | None = None  # H·d, in the drop-in way
+    hvps: Tensors | None = None  # H·d, if it is given or taken in the drop-in way
     hvp_scale: Tensor | None = None  # they are this many times too large
     squared_norm: Tensor | None = None  # the mean ‖∇loss‖² of the calls of correct(), if measured
     must_skip: Tensor | None = None  # on a GPU, whether the term is not finite
+    limits: Sequence[Limit] = ()  # what max_correction measured
+    has_graph: bool = False  # some gradients need one
 
 
 class Corrector:
-    def __init__(self, *, measures_gradient_norm: bool = False) -> None:
+    def __init__(self, *, measures_gradient_norm: bool = False, dropped: int = 0) -> None:
         self.measures_gradient_norm = measures_gradient_norm
         self.steps = 0
         self.log = CallLog()
         self._guard = NonfiniteGuard()
+        self.limit_stats = LimitStats(dropped)
 
     def watch(self, params: Sequence[Tensor]) -> None:
         """Call before any backward pass for parameters that may get the term in the drop-in way."""
@@ -106,7 +114,7 @@ class Corrector:
         grads: Tensors,
         *,
         has_graph: bool,
-        given: bool = False,
+        given: Tensors | None = None,
         lookahead: bool = False,
         skip_nonfinite: bool = False,
         may_be_state_init: bool = False,
@@ -116,29 +124,37 @@ class Corrector:
 
         Args:
             has_graph: some of `grads` require a gradient.
-            given: the user supplied H·d.
+            given: the H·d that the user supplied, if any.
             skip_nonfinite: the optimizer skips a step that has inf or NaN in it.
             may_be_state_init: this may be torch.distributed.checkpoint's step to make state.
             scaler: what a GradScaler has handed to `step`. It too skips such a step.
         """
         self._guard.raise_if_one_was_skipped()
-        source = hvp_source.identify(self.log.has_calls, lookahead, given, has_graph)
-        is_guarded = not skip_nonfinite and scaler is None
+        is_given = given is not None
+        source = hvp_source.identify(self.log.has_calls, lookahead, is_given, has_graph)
+        is_guarded = not skip_nonfinite and scaler is None and inputs.max_correction is None
         if source is HvpSource.CORRECTED_LOSS:
             if self.log.check_gradients():
                 return self._term_in_grads(inputs, grads, scaler, is_guarded)
-            source = hvp_source.identify(False, lookahead, given, has_graph)
-        if source in (HvpSource.GIVEN, HvpSource.LOOKAHEAD) or not inputs.needs_hvp:
+            source = hvp_source.identify(False, lookahead, is_given, has_graph)
+        if source is HvpSource.GIVEN:
+            return _limited(StepTerm(source, given), inputs, grads, scaler)
+        if source is HvpSource.LOOKAHEAD or not inputs.needs_hvp:
             return StepTerm(source)
         params = inputs.params
         if not may_be_state_init:
             wrappers.check_term_from_backward(params)
         if source is HvpSource.DROP_IN:
-            return self._drop_in_term(inputs, grads, scaler, is_guarded)
+            term = self._drop_in_term(inputs, grads, scaler, is_guarded)
+            return _limited(term, inputs, grads, scaler)
         if inputs.any_moved([p for p, g in zip(params, grads, strict=True) if g is not None]):
             wrappers.check_drop_in(params)  # DDP's buckets may have dropped the graph
             raise RuntimeError(hvp_source.NO_HESSIAN_TERM)
         return StepTerm(source)
+
+    def recorder(self, term: StepTerm) -> Callable[[Tensor], None] | None:
+        """If `term` was measured, what to call after the step with whether it was skipped."""
+        return self.limit_stats.recorder(term.limits) if term.limits else None
 
     def zero_grad(self) -> None:
         self.log.clear()
@@ -159,7 +175,8 @@ class Corrector:
                 "optimizer.step(), and set options or edit optimizer.state before correct()."
             )
         reports = [report for _, report in self.log.arrived]
-        term = StepTerm(HvpSource.CORRECTED_LOSS)
+        limits = [report.limit for report in reports if report.limit is not None]
+        term = StepTerm(HvpSource.CORRECTED_LOSS, limits=limits)
         flags = [report.grad_is_finite for report in reports if report.grad_is_finite is not None]
         if flags and is_guarded:
             operators = {name for report in reports for name in report.singular_operators}
@@ -190,6 +207,25 @@ class Corrector:
             flags = [is_finite([None if grad is None else local(grad) for grad in grads])]
             must_skip = self._guard.check(hvps, flags, singular_operators(graph), is_drop_in=True)
         return StepTerm(HvpSource.DROP_IN, hvps, scale, must_skip=must_skip)
+
+
+def _limited(
+    term: StepTerm, inputs: CorrectionInputs, grads: Tensors, scaler: Scaler | None
+) -> StepTerm:
+    if inputs.max_correction is None or not (term.hvps and inputs.needs_hvp):
+        return term
+    params = inputs.params
+    hvps = [None if g is None else h for g, h in zip(grads, term.hvps, strict=True)]
+    limit = limit_term(
+        inputs.max_correction,
+        params,
+        inputs.coefs(params),
+        inputs.displacements(params),
+        Scaled(grads, scaler.grad_scale if scaler else None),
+        Scaled(hvps, term.hvp_scale),
+    )
+    scale = (1 if term.hvp_scale is None else term.hvp_scale.to(limit.factor)) / limit.factor
+    return term._replace(hvps=without_nonfinite(hvps, limit), hvp_scale=scale, limits=[limit])
 
 
 def _mean_squared_norm(
@@ -228,6 +264,7 @@ class _Call:
         self.owner = self._corrector = corrector
         self.params, self.weight = inputs.params, weight
         self.needs_hvp = weight > 0 and inputs.needs_hvp
+        self.max_correction = inputs.max_correction if self.needs_hvp else None
         self.needs_squared_norm = corrector.measures_gradient_norm
         self._ticket = ticket
         self._inputs, self._options, self._step = inputs, inputs.options(), corrector.steps

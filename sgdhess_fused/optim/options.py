@@ -1,13 +1,17 @@
 """Checks of options. They run again at each step, because schedulers and users rewrite groups."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
-WHOLE_OPTIMIZER = ("max_norm", "backend", "skip_nonfinite", "kahan", "lookahead")
+OF_THE_TERM = ("lookahead", "max_correction")
+WHOLE_OPTIMIZER = ("max_norm", "backend", "skip_nonfinite", "kahan", *OF_THE_TERM)
+# A group has these only if they are set. torch.distributed.checkpoint demands every key of a
+# group from the checkpoint, and older ones lack them.
+ONLY_IF_SET = frozenset({"max_correction"})
 # Ours and torch's, less the names that users and wrappers give their own keys (rho, alpha).
 CHANGES_THE_RULE = frozenset({
     "momentum", "dampening", "nesterov", "max_norm", "K", "w", "betas", "amsgrad", "differentiable",
@@ -78,6 +82,17 @@ def max_norm(group: Mapping[str, Any]) -> float:
     return number("max_norm (None turns the clip off)", value, positive=True)
 
 
+def max_correction(group: Mapping[str, Any]) -> float | None:
+    value = group.get("max_correction")
+    if value is None or (isinstance(value, float) and value == math.inf):
+        return value
+    return number("max_correction (None turns it off)", value, positive=True)
+
+
+def if_set(**options: Any) -> dict[str, Any]:
+    return {k: v for k, v in options.items() if v is not None or k not in ONLY_IF_SET}
+
+
 def refuse_lacking(
     group: Mapping[str, Any], defaults: Mapping[str, Any], optimizer: str, *, decouples: bool
 ) -> None:
@@ -98,15 +113,24 @@ def _same(a: Any, b: Any) -> bool:
     return bool(equal.all()) if isinstance(equal, Tensor) else equal
 
 
-def check_whole_optimizer(group: Mapping[str, Any], first: Mapping[str, Any]) -> None:
+def check_whole_optimizer(
+    group: Mapping[str, Any], first: Mapping[str, Any], names: Collection[str] = WHOLE_OPTIMIZER
+) -> None:
     if group is not first:
-        for name in WHOLE_OPTIMIZER:
+        for name in names:
             if not _same(group.get(name), first.get(name)):
                 raise ValueError(
                     f"{name} holds for the whole optimizer, but a group has {group.get(name)!r} "
                     f"beside {first.get(name)!r}. Pass it to the constructor, not in a group."
                 )
         return
-    max_norm(group)
+    if "max_norm" in names:
+        max_norm(group)
     for name in ("skip_nonfinite", "kahan", "lookahead"):
-        flag(name, group[name])
+        if name in names:
+            flag(name, group[name])
+    if max_correction(group) is not None and group["lookahead"]:
+        raise ValueError(
+            "max_correction needs the Hessian term apart from the gradient, and lookahead=True "
+            "never has it. Leave one out; under look-ahead, lower `correction` instead."
+        )

@@ -60,6 +60,7 @@ class SGDHess(HessianOptimizer):
         skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
         kahan: carry the rounding error of 16-bit weights into the next step.
         lookahead: approximate h by letting the weights rest ahead of the iterate.
+        max_correction: the largest ‖c·h‖/‖g‖ of an exact term, or None.
 
     Raises:
         ValueError: an option is out of range, a parameter is listed twice or is not real, or an
@@ -97,6 +98,7 @@ class SGDHess(HessianOptimizer):
         skip_nonfinite: bool = False,
         kahan: bool = True,
         lookahead: bool = False,
+        max_correction: float | None = None,
     ) -> None:
         if nesterov and not number("momentum", momentum):
             raise ValueError("nesterov=True needs a momentum above 0.")
@@ -104,6 +106,7 @@ class SGDHess(HessianOptimizer):
             lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
             nesterov=nesterov, max_norm=max_norm, correction=correction, maximize=maximize,
             backend=backend, skip_nonfinite=skip_nonfinite, kahan=kahan, lookahead=lookahead,
+            max_correction=max_correction,
         )  # fmt: skip
         super().__init__(params, defaults)
         if clip:

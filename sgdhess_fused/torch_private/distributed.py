@@ -4,7 +4,7 @@ tests/torch_private/test_private_distributed.py pins each item.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,13 +24,24 @@ def is_disguised_shard(param: Tensor) -> bool:
 
 def fsdp2_parameters() -> Iterator[Tensor]:
     """The sharded parameters of every live `fully_shard` module, even while it is unsharded."""
+    return (param.sharded_param for group in _fsdp2_groups() for param in group.fsdp_params)
+
+
+def drop_gathered_copies(params: Iterable[Tensor]) -> None:
+    """After a forward pass with no backward, FSDP2 keeps whole weights and would use them again."""
+    ours = set(map(id, params))
+    for group in _fsdp2_groups():
+        if any(id(param.sharded_param) in ours for param in group.fsdp_params):
+            group.reshard()
+
+
+def _fsdp2_groups() -> Iterator[Any]:
     states = sys.modules.get("torch.distributed._composable_state")
     for reference in list(states._module_state_mapping.values()) if states else ():
         state = reference()
         # torch 2.11 has one group for each module, and 2.13 a list.
         groups = getattr(state, "_fsdp_param_groups", None)
-        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
-            yield from (param.sharded_param for param in (group.fsdp_params if group else ()))
+        yield from filter(None, groups or [getattr(state, "_fsdp_param_group", None)])
 
 
 def delays_all_reduce(wrapper: Any) -> bool:

@@ -26,6 +26,14 @@ def foreach_mul(tensors: list[Tensor], factors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, factors))
 
 
+def foreach_mul_(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor.reshape(()))
+
+
+def foreach_copies(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, 1))
+
+
 def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
 

@@ -1,6 +1,6 @@
 """The last step d, which is not stored but is a scalar times a buffer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -20,15 +20,8 @@ def displacements(
     """factor × d in the momentum's dtype, or None for a parameter that has not been stepped."""
     found: list[Tensor | None] = [None] * len(params)
     by_device: dict[torch.device, list[tuple[int, ParamState]]] = {}
-    for index, param in enumerate(params):
-        if _records_a_step(rule, entry := state.get(param, {})):
-            for key in (rule.momentum_key, rule.second_key):
-                if key in entry and (mismatch := buffer_mismatch(entry[key], param)):
-                    raise ValueError(
-                        f"A parameter's {key} {mismatch}. After replacing its data, "
-                        "start it afresh with `del optimizer.state[parameter]`."
-                    )
-            by_device.setdefault(param.device, []).append((index, entry))
+    for index, param in stepped(rule, state, params):
+        by_device.setdefault(param.device, []).append((index, state[param]))
 
     for device, members in by_device.items():
         scales = torch.stack(
@@ -47,6 +40,21 @@ def displacements(
         for (index, _), step, direction in zip(members, steps, directions, strict=True):
             found[index] = step.to(direction.dtype)
     return found
+
+
+def stepped(
+    rule: Rule, state: Mapping[Tensor, ParamState], params: Sequence[Tensor]
+) -> Iterator[tuple[int, Tensor]]:
+    """Those of `params` whose state records a step, with their places."""
+    for index, param in enumerate(params):
+        if _records_a_step(rule, entry := state.get(param, {})):
+            for key in (rule.momentum_key, rule.second_key):
+                if key in entry and (mismatch := buffer_mismatch(entry[key], param)):
+                    raise ValueError(
+                        f"A parameter's {key} {mismatch}. After replacing its data, "
+                        "start it afresh with `del optimizer.state[parameter]`."
+                    )
+            yield index, param
 
 
 def any_moved(rule: Rule, state: Mapping[Tensor, ParamState], params: Sequence[Tensor]) -> bool:

@@ -38,6 +38,12 @@ class FusedUpdate:
     def skips(self) -> int:
         return 0 if self._statistics is None else int(self._statistics[0])
 
+    def skips_on(self, device: torch.device) -> Tensor:
+        """A copy of `skips`, with no wait once a step has been taken there."""
+        if self._statistics is None:
+            return torch.zeros((), dtype=devices.scalar_dtype(device), device=device)
+        return self._statistics[0].to(device, devices.scalar_dtype(device), copy=True)
+
     def notice_edits(
         self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, ParamState]
     ) -> bool:

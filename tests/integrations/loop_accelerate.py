@@ -48,4 +48,5 @@ def with_accelerate(job, folder, resume=False, integrated=True):
                 correct(model(**batch)["loss"])
         if epoch == 0:
             accelerator.save_state(folder / "first-epoch")
+    optimizer.eval()
     return flat(model.parameters())

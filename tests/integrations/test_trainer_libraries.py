@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from trainer_loops import LIBRARIES, Job, by_hand, reset_accelerate
-from training import CASES, assert_identical, assert_same_weights
+from training import WITH_WRAPPER, assert_identical, assert_same_weights
 
 pytestmark = pytest.mark.parametrize("library", LIBRARIES)
 
@@ -16,7 +16,7 @@ def check(library, job, folder, *, unlike):
     assert (weights - by_hand(unlike, library)[0]).abs().max() > 1e-4
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", WITH_WRAPPER)
 def test_accumulation_schedule_and_evaluation(library, case, tmp_path):
     check(library, Job(case), tmp_path, unlike=Job(case, {"correction": 0}))
 
@@ -30,12 +30,13 @@ def test_part_of_the_batch(library, every, tmp_path):
     check(library, Job("adam", every=every), tmp_path, unlike=Job("adam"))
 
 
-def test_lookahead(library, tmp_path):
-    job = Job(options={"lookahead": True}, clip=0.3)
+@pytest.mark.parametrize("case", ["plain", "wrapped"])
+def test_lookahead(library, case, tmp_path):
+    job = Job(case, {"lookahead": True}, clip=0.3)
     check(library, job, tmp_path, unlike=replace(job, options={"correction": 0}))
 
 
-@pytest.mark.parametrize(("case", "clip"), [("plain", 0.3), ("adaptive", None)])
+@pytest.mark.parametrize(("case", "clip"), [("plain", 0.3), ("adaptive", None), ("wrapped", 0.3)])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision(library, precision, case, clip, tmp_path):
     job = Job(case, precision=precision, clip=clip)
@@ -46,8 +47,12 @@ def test_mixed_precision(library, precision, case, clip, tmp_path):
 
 @pytest.mark.parametrize(
     "job",
-    [Job("adam", every=4, clip=0.3), Job("adaptive"), Job(options={"lookahead": True})],
-    ids=["part", "adaptive", "lookahead"],
+    [
+        Job("adam", every=4, clip=0.3),
+        Job("adaptive"),
+        *(Job(case, {"lookahead": True}) for case in ("plain", "wrapped")),
+    ],
+    ids=["part", "adaptive", "lookahead", "wrapped"],
 )
 def test_resume(library, job, tmp_path):
     uninterrupted = LIBRARIES[library](job, tmp_path)

@@ -83,4 +83,5 @@ def by_hand(job, library):
         if not skipped or library == "lightning":  # which never holds a scheduler back
             schedule.step()
         optimizer.zero_grad()
+    optimizer.eval()
     return flat(model.parameters()), skips

@@ -24,7 +24,6 @@ from training import (
 
 from sgdhess_fused import AdamHess, SGDHess
 
-SAMPLE = Path(__file__).with_name("format_1.pt")
 VARIANTS = {case: (case, {}) for case in CASES} | {
     "nesterov": ("plain", dict(nesterov=True)),
     "lookahead": ("clipped", dict(lookahead=True)),
@@ -85,27 +84,47 @@ def test_loading_copies_and_keeps_the_backend_and_the_skips():
     )
 
 
+SAMPLES = {
+    1: VARIANTS,
+    2: {
+        "limited": ("adam", dict(max_correction=0.1)),
+        "eval": ("adam", dict(lookahead=True)),
+        "wrapped": ("wrapped", dict(max_correction=0.1)),
+        "wrapped-eval": ("wrapped", dict(lookahead=True)),
+    },
+}
+
+
+def sample_of(version):
+    return Path(__file__).with_name(f"format_{version}.pt")
+
+
 def write_sample():
-    """Made format_1.pt. That file must never change: every later release has to open it."""
+    """Makes the newest format's. No sample may ever change: every later release has to open it."""
     sample = {}
-    for variant, (case, options) in VARIANTS.items():
+    for variant, (case, options) in SAMPLES[max(SAMPLES)].items():
         optimizer = build(case, params := mixed_parameters(), **options)
         given_steps(optimizer, 3)
+        optimizer.eval()
         saved = copy.deepcopy({"weights": params, "optimizer": optimizer.state_dict()})
+        optimizer.train()
         given_steps(optimizer, 2, seed=1)
         sample[variant] = saved | {"two_steps_on": params}
     for saved in sample.values():
         for p in saved["weights"]:
             p.grad = None
-    torch.save(sample, SAMPLE)
+    torch.save(sample, sample_of(max(SAMPLES)))
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_committed_sample_of_format_1_opens_whole(variant):
-    saved = torch.load(SAMPLE, weights_only=True)[variant]
-    optimizer = build(VARIANTS[variant][0], saved["weights"])
+@pytest.mark.filterwarnings("ignore:The checkpoint's lookahead")
+@pytest.mark.parametrize(("version", "variant"), [(n, v) for n in SAMPLES for v in SAMPLES[n]])
+def test_each_formats_committed_sample_opens_whole(version, variant):
+    saved = torch.load(sample_of(version), weights_only=True)[variant]
+    assert saved["optimizer"]["param_groups"][0]["format_version"] == version
+    optimizer = build(SAMPLES[version][variant][0], saved["weights"])
     optimizer.load_state_dict(saved["optimizer"])
     assert_identical(optimizer.state_dict()["state"], saved["optimizer"]["state"])
+    optimizer.train()
     given_steps(optimizer, 2, seed=1)
     torch.testing.assert_close(saved["weights"], saved["two_steps_on"])
 
@@ -233,8 +252,8 @@ def of(cls, shapes=((3, 2), (5,)), edit=lambda checkpoint: None, **options):
         ("plain", lambda: of(SGDHess, [(3, 2)]), "another model"),
         (
             "plain",
-            lambda: of(SGDHess, edit=lambda c: c["param_groups"][0].update(format_version=2)),
-            "version 2.*upgrade",
+            lambda: of(SGDHess, edit=lambda c: c["param_groups"][0].update(format_version=3)),
+            "version 3.*upgrade",
         ),
         (
             "plain",
@@ -262,3 +281,14 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(case, checkpoint, match)
         optimizer.load_state_dict(checkpoint())
     assert_identical(snapshot(optimizer), before)
     assert optimizer.state_dict()["param_groups"] == groups
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_no_key_was_added_that_distributed_checkpoint_would_miss_in_format_1(variant):
+    saved = torch.load(sample_of(1), weights_only=True)[variant]
+    case, options = VARIANTS[variant]
+    given_steps(optimizer := build(case, saved["weights"], **options), 1)
+    optimizer.eval()
+    now, then = optimizer.state_dict(), saved["optimizer"]
+    assert now["param_groups"][0].keys() == then["param_groups"][0].keys()
+    assert list(map(set, now["state"].values())) == list(map(set, then["state"].values()))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from training import (
     CASES,
+    WITH_WRAPPER,
     OracleRun,
     assert_identical,
     assert_same_weights,
@@ -21,7 +22,7 @@ from training import (
     warmed_up,
 )
 
-every_case = pytest.mark.parametrize("case", CASES)
+every_case = pytest.mark.parametrize("case", WITH_WRAPPER)
 NOT_ADAPTIVE = [case for case in CASES if case != "adaptive"]
 
 

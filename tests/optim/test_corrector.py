@@ -12,7 +12,7 @@ from sgdhess_fused.optim.hvp_source import HvpSource
 class CorrectedTorchSGD:
     """torch's SGD, whose c is its momentum. It is its own `CorrectionInputs`."""
 
-    needs_hvp = True
+    needs_hvp, max_correction = True, None
 
     def __init__(self, groups):
         self.inner, self.corrector = torch.optim.SGD(groups, lr=0.1), Corrector()

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from training import (
-    CASES,
+    WITH_WRAPPER,
     OracleRun,
     assert_identical,
     assert_same_weights,
@@ -28,7 +28,7 @@ from training import (
 
 from sgdhess_fused import SGDHess
 
-every_case = pytest.mark.parametrize("case", CASES)
+every_case = pytest.mark.parametrize("case", WITH_WRAPPER)
 both_ways = pytest.mark.parametrize("way", [drop_in, corrected])
 
 

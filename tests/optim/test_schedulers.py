@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 from training import (
-    CASES,
+    WITH_WRAPPER,
     OracleRun,
     assert_identical,
     assert_same_weights,
@@ -20,7 +20,7 @@ from training import (
 
 from sgdhess_fused import CubeRootSchedule, NormalizedSGDHess, SGDHess
 
-every_case = pytest.mark.parametrize("case", CASES)
+every_case = pytest.mark.parametrize("case", WITH_WRAPPER)
 
 
 SCHEDULERS = {
@@ -51,7 +51,7 @@ SCHEDULERS = {
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 @pytest.mark.parametrize("name", SCHEDULERS)
-@pytest.mark.parametrize("case", ["plain", "adaptive", "adam"])
+@pytest.mark.parametrize("case", ["plain", "adaptive", "adam", "wrapped"])
 def test_stock_schedulers(case, name):
     def run(way, lr):
         model = network()

@@ -136,7 +136,7 @@ def test_but_not_if_its_uncorrected_loss_is_backpropagated_later():
 
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize("case", ["plain", "adaptive"])
-@pytest.mark.parametrize("form", ["whole", "divided", "in parts", "compiled"])
+@pytest.mark.parametrize("form", ["whole", "divided", "in parts", "undone", "compiled"])
 def test_the_loss_scale_inside_correct(form, case, unscale):
     model, scaler = network(torch.float32), torch.amp.GradScaler("cpu", growth_interval=2)
     optimizer, factor = build(case, model.parameters()), torch.tensor(0.5)
@@ -159,7 +159,10 @@ def test_the_loss_scale_inside_correct(form, case, unscale):
                 "divided": scaler.scale(loss * 2) * factor,
                 "in parts": scaler.scale(loss / 2) + scaler.scale(loss / 2),
             }
-            optimizer.correct(scaled[form]).backward()
+            if form == "undone":
+                scaler.scale(optimizer.correct(scaled["whole"] / scaler.get_scale())).backward()
+            else:
+                optimizer.correct(scaled[form]).backward()
         if unscale:
             scaler.unscale_(optimizer)
         scaler.step(optimizer)

@@ -7,7 +7,7 @@ whole history of G, and Adam's bias corrections in their textbook places.
 import numpy as np
 import torch
 
-from sgdhess_fused import AdamHess, AdaptiveSGDHess, NormalizedSGDHess, SGDHess
+from sgdhess_fused import AdamHess, AdaptiveSGDHess, HessianCorrected, NormalizedSGDHess, SGDHess
 
 CLASSES = {
     "sgd": SGDHess,
@@ -15,6 +15,14 @@ CLASSES = {
     "adaptive": AdaptiveSGDHess,
     "adam": AdamHess,
 }
+
+
+def wrapped_sgd(params, momentum=0.8, **options):
+    """With this dampening its c is SGDHess's, so one oracle serves both."""
+    ours = {"correction", "lookahead", "max_correction", "backend"} & options.keys()
+    ours = {name: options.pop(name) for name in ours}
+    inner = torch.optim.SGD(params, momentum=momentum, dampening=momentum, **options)
+    return HessianCorrected(inner, **ours)
 
 
 def as_array(tensor):
@@ -88,6 +96,8 @@ class Oracle:
             if not group["lookahead"]:
                 h = h + group["weight_decay"] * self.d[p]
             carried = p in self.m
+            if self.rule == "wrapped" and not carried:  # torch's SGD starts from what it is handed
+                g = g + group["correction"] * keep / take * h
             self.m[p] = keep * (self.m[p] + group["correction"] * h) + take * g if carried else g
 
         size = norm(self.m[p] for p in active)

@@ -4,7 +4,7 @@ import copy
 import io
 
 import torch
-from rules_oracle import CLASSES, Oracle, as_array
+from rules_oracle import CLASSES, Oracle, as_array, wrapped_sgd
 from torch import nn
 
 CASES = {
@@ -14,11 +14,13 @@ CASES = {
     "adaptive": ("adaptive", dict(lr=0.3, K=1.5, w=2.0, weight_decay=0.02)),
     "adam": ("adam", dict(lr=0.03, betas=(0.8, 0.9), correction=0.4)),
 }
+# For the tests of what every optimizer promises.
+WITH_WRAPPER = CASES | {"wrapped": ("wrapped", dict(lr=0.2, correction=0.5))}
 
 
 def build(case, params, **options):
-    rule, defaults = CASES[case]
-    return CLASSES[rule](params, **(defaults | options))
+    rule, defaults = WITH_WRAPPER[case]
+    return CLASSES.get(rule, wrapped_sgd)(params, **(defaults | options))
 
 
 def network(dtype=torch.float64, device="cpu"):
@@ -86,7 +88,7 @@ class OracleRun:
     """Stands in for an optimizer in `train(..., way=OracleRun.backward)`, and moves the weights."""
 
     def __init__(self, case, optimizer):
-        self.oracle = Oracle(CASES[case][0], optimizer)
+        self.oracle = Oracle(WITH_WRAPPER[case][0], optimizer)
 
     def zero_grad(self):
         pass

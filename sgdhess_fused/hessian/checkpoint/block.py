@@ -65,6 +65,8 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Gradients:
         sources, output_grads = ctx.saved_tensors, incoming[:-1]
+        if all(grad is None for grad in output_grads):
+            return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled():
             grads = _BlockGradient.apply(ctx.replay, len(sources), *sources, *output_grads)[:-1]
         else:

@@ -29,8 +29,10 @@ from sgdhess_fused.hessian.corrected_loss import (
     TermReport,
     begin_backward,
     gradient_squared_norm,
+    limited,
     weighted_product,
 )
+from sgdhess_fused.hessian.limit import Scaled
 from sgdhess_fused.hessian.product import Tensors, is_finite, scaled
 from sgdhess_fused.torch_private.compile import (
     Compiler,
@@ -125,7 +127,8 @@ def _corrected_outputs(
         raise RuntimeError(NO_PARAMETER_USED)
 
     one = torch.ones((), dtype=scalar_dtype(used[0].device), device=used[0].device)
-    has_one_sum = len(used) == len(leaves) and not term.needs_squared_norm
+    needs_gradient_alone = term.needs_squared_norm or term.max_correction is not None
+    has_one_sum = len(used) == len(leaves) and not needs_gradient_alone
     if not term.needs_hvp:
         results = graph.run(Wanted.GRADIENT, inputs, (), ())
     elif has_one_sum and (coef := term.common_coef(used)) is not None:
@@ -133,7 +136,8 @@ def _corrected_outputs(
             Wanted.CORRECTED_GRADIENT, inputs, moved, _steps(term, used, one * coef)
         )
     else:
-        results = graph.run(Wanted.GRADIENT_AND_HVP, inputs, moved, _steps(term, used, one))
+        steps = _steps(term, used, one)
+        results = graph.run(Wanted.GRADIENT_AND_HVP, inputs, moved, steps)
 
     outputs, loss = results.outputs, results.outputs[graph.loss_index]
     grads = dict(zip(graph.facts.leaves, results.grads, strict=True))
@@ -143,15 +147,21 @@ def _corrected_outputs(
         report = TermReport(
             squared_norm, [t for t in inputs if t.ndim == 0 and not t.requires_grad]
         )
-    if term.needs_hvp:
+    hvps: Tensors = results.hvps
+    factor = one
+    if term.max_correction is not None:
+        alone = Scaled([grads[i] for i in moved])
+        hvps, limit = limited(term, used, steps, alone, Scaled(hvps))
+        factor, report = limit.factor, report._replace(limit=limit)
+    elif term.needs_hvp:
         # Where the graph gives only their sum, the loss must speak for its gradient.
         report = report._replace(
             grad_is_finite=is_finite([loss, *(results.grads if results.hvps else ())]),
             singular_operators=graph.facts.singular_operators,
         )
-    if results.hvps:
-        for i, hvp, c in zip(moved, results.hvps, term.coefs(used), strict=True):
-            if (extra := weighted_product(hvp, c, one)) is not None:
+    if hvps:
+        for i, hvp, c in zip(moved, hvps, term.coefs(used), strict=True):
+            if (extra := weighted_product(hvp, c, factor)) is not None:
                 grads[i] = extra.add_(grads[i])  # type: ignore[arg-type]
 
     record = functools.partial(term.record, report)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sgdhess_fused.update.atomic import Write
 from sgdhess_fused.update.plan import DeviceInputs, Plan, PlannedParam, Step
+from sgdhess_fused.update.rounding import moved
 from sgdhess_fused.update.rule import Moments, ParamValues, squared_norm
 from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar
 
@@ -107,16 +108,7 @@ class Runner:
         step_size = scalars[ParamScalar.STEP_SCALE] + scalars[ParamScalar.LOOKAHEAD_SCALE]
         shift = move.shift + step_size * move.direction
 
-        second, compensation = planned.second, planned.compensation
-        if compensation is not None:
-            # A remainder that would round the weight to another value is not this weight's.
-            # The factor keeps one that was itself rounded up to half of the last place.
-            rounded = (x + (1 - 2**-11) * compensation.to(x.dtype)).to(weight.dtype)
-            shift = shift + torch.where(rounded == weight, compensation, 0)
-        moved = (x + shift).to(weight.dtype)
-        writes = [(weight, moved), (planned.momentum, new.momentum)]
-        if second is not None:
-            writes.append((second, move.second))
-        if compensation is not None:
-            writes.append((compensation, shift - (moved - x)))
+        writes = [*moved(weight, planned.compensation, shift), (planned.momentum, new.momentum)]
+        if planned.second is not None:
+            writes.append((planned.second, move.second))
         return writes

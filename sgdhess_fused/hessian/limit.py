@@ -1,0 +1,95 @@
+"""`max_correction`: measures the Hessian term against the gradient, and scales it down."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused.devices import scalar_dtype
+from sgdhess_fused.distributed.dtensor import Ranks, local_operand
+from sgdhess_fused.hessian.product import Tensors
+from sgdhess_fused.torch_private.optim import foreach_norm
+
+
+class Limit(NamedTuple):
+    """Scalars on the device."""
+
+    factor: Tensor  # min(1, κ‖g‖/‖c·h‖), or 0 if the term is not finite
+    ratio: Tensor  # ‖c·h‖/‖g‖
+    curvature: Tensor  # dᵀh/‖d‖²
+    is_dropped: Tensor
+
+
+class Scaled(NamedTuple):
+    """A tensor or None for each parameter, `scale` times too large."""
+
+    tensors: Tensors
+    scale: Tensor | None = None
+
+
+def limit_term(
+    max_correction: float,
+    params: Sequence[Tensor],
+    coefs: Sequence[Tensor | float],
+    steps: Tensors,
+    grads: Scaled,
+    hvps: Scaled,
+) -> Limit:
+    """The norms span all ranks that share `params`. It does not wait for the device."""
+    ranks, device = Ranks(params), params[0].device
+    zero = torch.zeros((), dtype=scalar_dtype(device), device=device)
+    g, h, d = (_shards(each, params) for each in (grads.tensors, hvps.tensors, steps))
+    dots = [zero if a is None or b is None else _dot(a, b) for a, b in zip(d, h, strict=True)]
+    weights = _stacked(coefs, zero)
+    terms = torch.where(weights == 0, 0, weights * _norms(h, zero))
+    squares = torch.stack([_norms(g, zero), terms, _norms(d, zero)]).square()
+    parts = torch.cat([squares, _stacked(dots, zero)[None]])
+    if ranks.size > 1:
+        parts /= _stacked([ranks.replicas(param) for param in params], zero)
+    ranks.sum_(sums := parts.sum(1))
+
+    grad_scale, hvp_scale = (zero + (1 if s is None else s.to(zero)) for _, s in (grads, hvps))
+    grad_norm, term_norm = sums[0].sqrt() / abs(grad_scale), sums[1].sqrt() / abs(hvp_scale)
+    ratio = torch.where(term_norm == 0, 0, term_norm / grad_norm)
+    factor = torch.where(ratio > max_correction, max_correction / ratio, 1)
+    return Limit(
+        torch.where(term_norm.isfinite(), factor, 0),
+        ratio,
+        torch.where(sums[2] == 0, 0, sums[3] / hvp_scale / sums[2]),
+        grad_norm.isfinite() & ~term_norm.isfinite(),
+    )
+
+
+def without_nonfinite(hvps: Tensors, limit: Limit) -> Tensors:
+    """What a factor of zero would turn into NaN is made finite."""
+    if limit.factor.is_cpu and limit.factor:
+        return hvps
+    return [None if hvp is None else hvp.nan_to_num(0, 0, 0) for hvp in hvps]
+
+
+def _shards(tensors: Tensors, params: Sequence[Tensor]) -> Tensors:
+    pairs = zip(tensors, params, strict=True)
+    return [None if t is None else local_operand(t.detach(), param) for t, param in pairs]
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    dtype = torch.promote_types(a.dtype, torch.float32)
+    return torch.dot(a.flatten().to(dtype), b.to_dense().flatten().to(dtype))
+
+
+def _norms(tensors: Tensors, zero: Tensor) -> Tensor:
+    present = [t.to_dense() for t in tensors if t is not None]
+    # In fp32 a CPU's norm loses digits on a large tensor, and a GPU's takes one launch for all.
+    least = torch.float64 if zero.is_cpu else torch.float32
+    dtype = functools.reduce(torch.promote_types, {t.dtype for t in present}, least)
+    norms = iter(foreach_norm(present, 2, dtype) if present else ())
+    return _stacked([zero if t is None else next(norms) for t in tensors], zero)
+
+
+def _stacked(values: Sequence[Tensor | float], zero: Tensor) -> Tensor:
+    """Copying numbers to the device would wait for it, so each different one is filled in."""
+    numbers = {v: zero + v for v in {v for v in values if not isinstance(v, Tensor)}}
+    moved = [v.to(zero.device) if isinstance(v, Tensor) else numbers[v] for v in values]
+    return torch.stack(moved).to(zero.dtype)

@@ -150,7 +150,8 @@ def _load(checkpoint: Path) -> dict[str, Any] | None:
 def train(task: Task, run: Run, folder: Path, *, test: bool = True) -> Result:
     """The run's result: from `folder` if it has finished, else by training from where it stopped.
 
-    Tuning passes `test=False`, and so never sees the test data.
+    Tuning passes `test=False`, and so never sees the test data. Without a checkpoint the test
+    could not be scored later, so it is recorded at once, and tuning leaves it out.
     """
     name = run.name(task.fingerprint, task.device.type)
     record, checkpoint = folder / f"{name}.json", folder / f"{name}.pt"

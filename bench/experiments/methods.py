@@ -179,6 +179,7 @@ METHODS = {
     "nesterov": Method("Nesterov SGD", partial(optim.SGD, momentum=0.9, nesterov=True)),
     "adam": Method("Adam", optim.Adam),
     "adamw": Method("AdamW", optim.AdamW, decay=_decoupled),
+    "fused-adamw": Method("Fused AdamW", partial(optim.AdamW, fused=True), decay=_decoupled),
     "nadam": Method("NAdam", _nadam, decay=_decoupled),
     "muon": Method("Muon", _muon, decay=_decoupled, takes_model=True),
     "adahessian": Method("AdaHessian", _adahessian, _with_graph, decay=_per_step),

@@ -116,45 +116,40 @@ def _theory_rows(horizons: list[int], noises: list[float]) -> list[Entry]:
 
 def _recipes(task: str, run: Run, starts: dict[str, float], **task_options: Any) -> Preset:
     """Each optimizer is tuned in its rate and one more option, with the gradient clipped to 1."""
-    seconds = dict.fromkeys(["adamw", "nadam", "nesterov", "muon"], ("forgetting", 0.1))
-    seconds |= {"muon-lookahead": ("correction", 0.05), "self-tuning": None}
+    seconds = dict.fromkeys(["fused-adamw", "nadam", "nesterov", "muon"], ("forgetting", 0.1))
+    seconds["muon-lookahead"] = ("correction", 0.05)
     rows = [
         Entry("Tuned", name, lr, True, timed=True, second=seconds.get(name, ("correction", 0.2)))
         for name, lr in starts.items()
     ]
     run = replace(run, evaluate_every=run.steps // 3, options={"clip_grad_norm": 1.0})
-    protocol = Protocol(trials=3, factor=2, timing_rounds=10, widening=3)
+    rounds = 50 if run.steps >= 600 else 10  # short steps are noisier
+    protocol = Protocol(trials=3, factor=2, timing_rounds=rounds, widening=3)
     return Preset(task, run, rows, task_options, protocol)
 
 
-def _text_recipes(batch: int, steps: int, with_exact: bool) -> Preset:
+def _text_recipes(batch: int, steps: int, *, with_second_passes: bool) -> Preset:
     run = replace(_TEXT, steps=steps, batch=batch, model=dict(layers=2, width=64, heads=4))
-    starts = {"adamw": 0.01, "nadam": 0.01, "nesterov": 0.8, "muon": 0.02}
-    starts |= {"adamhess-lookahead": 0.01, "muon-lookahead": 0.02}
-    starts |= {"self-tuning": 0.01, "gauss-newton": 0.01}
+    starts = {"fused-adamw": 0.01, "nadam": 0.01, "nesterov": 0.8, "muon": 0.04}
+    starts |= {"adamhess-lookahead": 0.01, "muon-lookahead": 0.04}
+    starts |= {"gauss-newton": 0.01} if with_second_passes else {}
     preset = _recipes("characters.Characters", run, starts, context=64)
-    tuned = {row.optimizer: row for row in preset.entries}
+    adamw, ahead = preset.entries[0], preset.entries[4]
     rows = [
-        Entry(
-            "In two thirds of the steps",
-            name,
-            lr_from=tuned[name],
-            changes={"steps": steps * 2 // 3},
-        )
-        for name in ("adamhess-lookahead",)
+        Entry("Tuned", "self-tuning", lr_from=ahead, timed=True),
+        Entry("Shorter", ahead.optimizer, lr_from=ahead, changes={"steps": steps * 2 // 3}),
     ]
-    if with_exact:
-        rows += [
-            Entry(f"At {factor} times AdamW's rate", name, lr_from=tuned["adamw"], lr_factor=factor)
-            for factor in (1, 2, 4)
-            for name in ("adamw", "adamhess-limited")
-        ]
+    rows += [
+        Entry(f"At {factor} times AdamW's rate", name, lr_from=adamw, lr_factor=factor)
+        for factor in ((2, 4) if with_second_passes else ())
+        for name in ("adamw", "adamhess-limited")
+    ]
     return replace(preset, entries=preset.entries + rows)
 
 
 def _image_recipes(batch: int, steps: int) -> Preset:
     run = replace(_CIFAR, steps=steps, batch=batch, warmup=0.05)
-    starts = {"adamw": 0.004, "nadam": 0.004, "nesterov": 0.2, "muon": 0.02}
+    starts = {"fused-adamw": 0.004, "nadam": 0.004, "nesterov": 0.1, "muon": 0.02}
     starts |= {"adamhess-lookahead": 0.004, "muon-lookahead": 0.02}
     return _recipes("cifar.Cifar", run, starts, side=16, validation=2000)
 
@@ -235,14 +230,14 @@ PRESETS = {
             dict(context=64),
             Protocol(factor=2),
         ),
-        "small-batch": _text_recipes(batch=16, steps=600, with_exact=True),
-        "large-batch": _text_recipes(batch=64, steps=210, with_exact=False),
+        "small-batch": _text_recipes(batch=16, steps=600, with_second_passes=True),
+        "large-batch": _text_recipes(batch=64, steps=210, with_second_passes=False),
     },
     "finetune": {
         size: _recipes(
             "pretrained.Pretrained",
             replace(_TEXT, steps=steps, batch=batch, warmup=0.1),
-            dict.fromkeys(["adamw", "nadam", "adamhess-lookahead"], lr),
+            dict.fromkeys(["fused-adamw", "nadam", "adamhess-lookahead"], lr),
             **options,
         )
         for size, steps, batch, lr, options in [

@@ -9,7 +9,7 @@ from experiments.summary import Row, by_horizon, curves, finished, fitted_rates,
 
 SCORES = {"accuracy": ("accuracy, %", 1), "bleu": ("BLEU", 1), "loss": ("loss", 3)}
 SECOND_OPTIONS = {"correction": "γ", "forgetting": "1−β"}
-BASELINES = {"sgd", "adamw"}
+BASELINES = {"sgd", "adamw", "fused-adamw"}
 
 
 def _table(title: str, head: Sequence[str], body: Iterable[Sequence[str]]) -> str:
@@ -84,7 +84,9 @@ def _tuning(title: str, rows: list[Row], name: str) -> str:
 def comparison_tables(rows: list[Row], scores: list[str], tuned_on: str) -> list[str]:
     tables = grouped(rows, "table")
     return [_comparison(title, group, scores) for title, group in tables.items()] + [
-        _tuning(title, group, tuned_on) for title, group in tables.items() if "trials" in group[0]
+        _tuning(title, [row for row in group if "trials" in row], tuned_on)
+        for title, group in tables.items()
+        if "trials" in group[0]
     ]
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
@@ -74,7 +75,7 @@ class Corrector:
         if correct_every > 1:
             accelerator.register_for_checkpointing(self)
         _log_stats(accelerator, self._optimizer, log_every)
-        _save_the_iterate(accelerator, self._optimizer)
+        _SavingTheIterate(accelerator, self._optimizer)
 
     def __call__(self, loss: Tensor) -> Tensor:
         weight = hessian_weight(self._every, self._step, self._position)
@@ -105,25 +106,38 @@ def _log_stats(accelerator: Accelerator, optimizer: CorrectedOptimizer, every: i
     optimizer.register_step_post_hook(after_step)
 
 
-def _save_the_iterate(accelerator: Accelerator, optimizer: CorrectedOptimizer) -> None:
-    """Each of these ends in train mode if it began there, so a loop need not know of modes."""
+class _SavingTheIterate:
+    """Has an accelerator save in eval mode, unknown to a loop that is in train mode."""
 
-    def keeping_mode(method: Callable[..., Any], saves: bool) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            was_training = not optimizer._is_in_eval_mode
-            if saves:
-                optimizer.eval()
-            try:
-                return method(*args, **kwargs)
-            finally:
-                if was_training:
-                    optimizer.train()
+    # In a saved state's folder: the loop that loads it expects train mode too.
+    MARK = "sgdhess_fused_was_training"
 
-        return call
+    def __init__(self, accelerator: Accelerator, optimizer: CorrectedOptimizer) -> None:
+        self._optimizer, self._must_train = optimizer, False
+        accelerator.register_save_state_pre_hook(self._write_mark)
+        accelerator.register_load_state_pre_hook(self._read_mark)
+        for name in ("save_state", "save_model", "load_state"):
+            method = getattr(accelerator, name)
+            call = functools.partial(self._call, method, name != "load_state")
+            setattr(accelerator, name, functools.update_wrapper(call, method))
 
-    for name in ("save_state", "save_model", "load_state"):
-        setattr(accelerator, name, keeping_mode(getattr(accelerator, name), name != "load_state"))
+    def _call(self, method: Callable[..., Any], saves: bool, /, *args: Any, **kwargs: Any) -> Any:
+        optimizer = self._optimizer
+        self._must_train = saves and looks_ahead(optimizer) and not optimizer._is_in_eval_mode
+        if self._must_train:
+            optimizer.eval()
+        try:
+            return method(*args, **kwargs)
+        finally:
+            if self._must_train:
+                optimizer.train()
+
+    def _write_mark(self, _models: Any, _weights: Any, folder: str) -> None:
+        mark = Path(folder, self.MARK)
+        mark.touch() if self._must_train else mark.unlink(missing_ok=True)
+
+    def _read_mark(self, _models: Any, folder: str) -> None:
+        self._must_train = Path(folder, self.MARK).exists()
 
 
 def refuse_flattening(accelerator: Accelerator) -> None:

@@ -20,6 +20,8 @@ def join(optimizers: Sequence[Optimizer], ours: Mapping[Tensor, ParamState]) -> 
     groups, state, extras, numbers = [], {}, [], count()
     for optimizer in optimizers:
         rest = dict(optimizer.state_dict())
+        if not {"state", "param_groups"} <= rest.keys():  # it has a form of its own
+            rest = {"state": {}, "param_groups": optimizer.param_groups, "whole": rest}
         theirs = rest["state"] = dict(rest["state"])
         for saved, live in zip(rest.pop("param_groups"), optimizer.param_groups, strict=True):
             keys = list(islice(numbers, len(live["params"])))
@@ -49,7 +51,7 @@ def split(
                 theirs, ours[old] = joined_state.split(checkpoint["state"].get(old, {}))
                 if theirs:
                     state[new] = theirs
-        parts.append(extra | {"state": state, "param_groups": own_groups})
+        parts.append(extra.get("whole") or extra | {"state": state, "param_groups": own_groups})
     return parts, {"state": ours, "param_groups": groups}
 
 
@@ -61,5 +63,6 @@ def load_all(optimizers: Sequence[Optimizer], parts: Sequence[Checkpoint]) -> No
             optimizer.load_state_dict(part)
     except BaseException:
         for optimizer, state, groups in before:
-            optimizer.state, optimizer.param_groups = state, groups
+            if optimizer.state is not state:
+                optimizer.state, optimizer.param_groups = state, groups
         raise

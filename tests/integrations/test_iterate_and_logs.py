@@ -184,6 +184,11 @@ def test_accelerate_saves_the_iterate_and_goes_on_ahead(tmp_path):
     for folder in ("model", "state"):
         saved = load_file(tmp_path / folder / "model.safetensors")
         assert_same_weights(in_order(saved), flat(model.parameters()))
+    iterate = flat(model.parameters())
+    accelerator.save_state(tmp_path / "state")
+    optimizer.train()
+    accelerator.load_state(tmp_path / "state")  # in the mode that the loop saved it in
+    assert_identical(flat(model.parameters()), iterate)
 
 
 def test_accelerate_logs_stats():

@@ -132,6 +132,22 @@ def test_torchaos_8_bit_adamw(lookahead, monkeypatch):
     assert (param - bare).abs().median() < 1e-6  # a few cross a step of the quantization
 
 
+def test_an_optimizer_whose_checkpoint_has_a_form_of_its_own():
+    class Boxed(optim.SGD):
+        def state_dict(self):
+            return {"box": super().state_dict()}
+
+        def load_state_dict(self, saved):
+            super().load_state_dict(saved["box"])
+
+    given_steps(optimizer := HessianCorrected(Boxed(params := parameters(), momentum=0.9)), 2)
+    resumed = HessianCorrected(Boxed(twins := copy.deepcopy(params), momentum=0.5))
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    for each in (optimizer, resumed):
+        given_steps(each, 2)
+    assert_identical(twins, params)
+
+
 def unused():
     return parameters([(2, 2)])
 

@@ -55,6 +55,17 @@ def test_fsdp2_lists_its_parameters_and_leaves_a_node(mesh):
     assert Graph([output]).of_type(node_types.FSDP2)
 
 
+def test_fsdp2_gathers_again_once_its_copies_are_dropped(mesh):
+    model = fully_shard(nn.Linear(1, 1, bias=False), mesh=mesh)
+    (weight,) = model.parameters()
+    with torch.no_grad():
+        model(torch.ones(1))
+        private.drop_gathered_copies([weight])
+        assert model.weight is weight
+        weight.fill_(3)
+        assert model(torch.ones(1)) == 3
+
+
 def test_shards_made_plain_for_ddp_are_marked(mesh):
     model = parallelize_module(nn.Linear(2, 2), mesh, ColwiseParallel())
     assert not private.is_disguised_shard(model.weight)

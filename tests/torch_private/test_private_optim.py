@@ -38,6 +38,9 @@ def test_foreach_operations():
     torch.testing.assert_close(scaled, [2 * t for t in tensors])
     norms = optim.foreach_norm(tensors, 2, torch.float64)
     assert [(n.item(), n.dtype) for n in norms] == [(3, torch.float64), (1, torch.float64)]
+    copies = optim.foreach_copies(tensors)
+    optim.foreach_mul_(tensors, torch.tensor([2.0]))
+    torch.testing.assert_close([2 * copy for copy in copies], tensors)
 
 
 @pytest.mark.parametrize(

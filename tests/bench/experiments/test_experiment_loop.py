@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import sample_data
 import torch
-from experiments import loop
+from experiments import leads, loop
 from experiments.loop import Training, train
 from experiments.methods import METHODS
 from experiments.run import InputError, Run
@@ -267,3 +267,64 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     assert resumed.finish(tmp_path / "resumed.pt")
     assert whole.finish(tmp_path / "whole.pt")
     torch.testing.assert_close(weights(resumed), weights(whole))
+
+
+def test_the_iterate_is_what_is_scored(tmp_path):
+    task, run = text(tmp_path)
+    training = Training(task, replace(run, optimizer="adamhess-lookahead"))
+    training.advance()
+    scores, ahead = training.evaluate("test"), task.evaluate(training.model, "test")
+    training.optimizer.eval()
+    assert scores == pytest.approx(task.evaluate(training.model, "test"), abs=1e-6)
+    assert scores != pytest.approx(ahead, abs=1e-4)
+
+
+def test_the_gauss_newton_step_is_look_ahead_where_the_logits_are_linear(tmp_path):
+    def trained(optimizer):
+        task, run = text(tmp_path)
+        make = task.model
+
+        def head_alone(run):
+            model = make(run).requires_grad_(False)
+            model.head[1].requires_grad_()
+            return model
+
+        task.model = head_alone
+        options = {"correction": 0.5, "weight_decay": 0}
+        training = Training(task, replace(run, optimizer=optimizer, options=options))
+        for _ in range(3):
+            training.advance()
+        return weights(training)
+
+    torch.testing.assert_close(trained("gauss-newton"), trained("adamhess-lookahead"))
+
+
+@pytest.mark.parametrize(("start", "end"), [(1e-3, 2e-3), (50, 25)])
+def test_the_strength_sets_itself_towards_half_of_the_gradient(start, end, tmp_path, monkeypatch):
+    monkeypatch.setattr(leads, "PROBE_EVERY", 2)
+    task, run = text(tmp_path)
+    training = Training(task, replace(run, optimizer="self-tuning", options={"correction": start}))
+    for _ in range(3):
+        training.advance()
+    assert training.optimizer.param_groups[0]["correction"] == end
+
+
+def test_fine_tuning_trains_the_last_blocks_and_keeps_no_checkpoint(tmp_path, monkeypatch):
+    from experiments.tasks import pretrained
+    from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        vocab_size=384, n_embd=8, n_layer=2, n_head=2, tokenizer_class="ByT5Tokenizer"
+    )
+    for part in (GPT2LMHeadModel(config), ByT5Tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    monkeypatch.setattr(pretrained, "MODEL", tmp_path / "model")
+    task = pretrained.Pretrained(
+        sample_data.text_file(tmp_path), CPU, 8, trained_blocks=1, held_out=4
+    )
+    run = replace(SHORT, optimizer="adamhess-lookahead")
+    trained = [name for name, p in task.model(run).named_parameters() if p.requires_grad]
+    assert trained and all(name.startswith("transformer.h.1.") for name in trained)
+    curve = train(task, run, tmp_path / "runs", test=False)["curve"]
+    assert curve[-1]["loss"] < curve[0]["loss"]
+    assert [path.suffix for path in (tmp_path / "runs").iterdir()] == [".json"]

@@ -44,6 +44,40 @@ def test_tuning_spends_its_budget_around_the_best_rate(best, diverges_from, expe
     assert [result["lr"] for result in climb(trial, 1, Protocol(factor=2))] == expected
 
 
+@pytest.mark.parametrize(
+    ("best", "expected"),
+    [
+        (1, [0.5, 1, 2]),
+        (4, [1, 2, 4, 8]),
+        (0.25, [0.125, 0.25, 0.5, 1, 2]),
+        (99, [1, 2, 4, 8, 16, 32]),
+    ],
+)
+def test_tuning_widens_while_the_best_is_at_an_end(best, expected):
+    def trial(lr):
+        return {"lr": lr, "diverged": False, "objective": abs(math.log2(lr / best))}
+
+    protocol = Protocol(trials=3, factor=2, widening=3)
+    assert [result["lr"] for result in climb(trial, 1, protocol)] == expected
+
+
+def test_a_second_option_is_tuned_at_the_best_rate_and_passed_on_to_its_own_optimizer(tmp_path):
+    task = Characters(sample_data.text_file(tmp_path), torch.device("cpu"), 8)
+    base = Run(steps=4, batch=4, evaluate_every=4, model=dict(layers=1, width=8, heads=2))
+    tuned = Entry("A", "muon", 0.01, tuned=True, second=("forgetting", 0.1))
+    entries = [tuned, *(Entry("A", n, lr_from=tuned, lr_factor=2) for n in ("muon", "nadam"))]
+    protocol = Protocol(seeds=(0,), trials=3, factor=2)
+    rows = Study(task, base, entries, protocol, tmp_path).results()["rows"]
+    rate, best = (
+        min(rows[0][key], key=study.objective)["run"] for key in ("trials", "second_trials")
+    )
+    assert len({trial["objective"] for trial in rows[0]["second_trials"]}) == 3
+    runs = [row["equal_steps"][0]["run"] for row in rows]
+    assert [run["lr"] / rate["lr"] for run in runs] == [1, 2, 2]
+    assert [run["options"] for run in runs] == [best["options"], best["options"], {}]
+    assert f"1−β {best['options']['forgetting']}" in comparison_tables(rows, ["loss"], "loss")[0]
+
+
 def test_a_study_tunes_on_validation_and_buys_steps_with_time(tmp_path, monkeypatch):
     monkeypatch.setattr(study, "step_seconds", lambda *_: [0.01, 0.0301])
     task = Characters(sample_data.text_file(tmp_path), torch.device("cpu"), 8)
@@ -87,8 +121,8 @@ def test_the_fit_finds_a_known_rate():
 
 
 @pytest.mark.parametrize("experiment", PRESETS)
-def test_both_presets_are_complete(experiment):
-    assert set(PRESETS[experiment]) == {"small", "full"}
+def test_the_presets_are_complete(experiment):
+    assert set(PRESETS[experiment]) >= {"small", "full"}
     for preset in PRESETS[experiment].values():
         assert preset.epochs or preset.run.steps > 1
         assert {entry.run(preset.run).optimizer for entry in preset.entries} <= set(METHODS)

@@ -150,7 +150,7 @@ def _text_recipes(batch: int, steps: int, *, with_second_passes: bool) -> Preset
 def _image_recipes(batch: int, steps: int) -> Preset:
     run = replace(_CIFAR, steps=steps, batch=batch, warmup=0.05)
     starts = {"fused-adamw": 0.004, "nadam": 0.004, "nesterov": 0.1, "muon": 0.02}
-    starts |= {"adamhess-lookahead": 0.004, "muon-lookahead": 0.02}
+    starts["adamhess-lookahead"] = 0.004
     return _recipes("cifar.Cifar", run, starts, side=16, validation=2000)
 
 

@@ -102,7 +102,8 @@ def _backward(node: Any, *incoming: Tensor | None) -> Any:
         result = _reference_gradients(node, arguments, incoming)
     else:
         custom_functions.note_what_was_kept(node)
-        result = functions.own_backward(node, *incoming)
+        with custom_functions.explaining_writes(node):
+            result = functions.own_backward(node, *incoming)
     grads = result if isinstance(result, tuple) else (result,)
     is_watched = _watched_params and this_backward() is not None
     if is_watched and not custom_functions.has_passed(node, grads, incoming):

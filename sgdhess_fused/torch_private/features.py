@@ -105,6 +105,7 @@ FEATURES = [
         {n: each.tensors for n, each in node_types.NORM_GRADIENTS.items() if "Native" not in n},
     ),
     Feature("max_unpool", Reach.ANY, dict.fromkeys(node_types.MAX_UNPOOL, ("indices",))),
+    Feature("as_strided_scatter", Reach.ANY, {node_types.AS_STRIDED_SCATTER: ()}),
     Feature("std_mean", Reach.ANY, {node_types.STD_MEAN: node_types.STD_MEAN_SAVES}),
     *(Feature(operator, Reach.ANY, rows) for operator, rows in node_types.STABLE.items()),
     Feature(

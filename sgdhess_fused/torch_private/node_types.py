@@ -168,6 +168,7 @@ RAW_ATTENTION = ("FlashAttentionBackward0", "CudnnAttentionBackward0")
 VENDOR_CTC = tuple(f"{maker}CtcLossBackward{i}" for maker in ("Cudnn", "Miopen") for i in (0, 1))
 MPS_LSTM = "LstmMpsBackward0"
 MAX_UNPOOL = {"MaxUnpool2DBackward0": 2, "MaxUnpool3DBackward0": 3}  # and their dimensions
+AS_STRIDED_SCATTER = "AsStridedScatterBackward0"
 HARDSIGMOID = "HardsigmoidBackward0"
 WEIGHT_NORM = "WeightNormInterfaceBackward0"
 EMBEDDING = "EmbeddingBackward0"

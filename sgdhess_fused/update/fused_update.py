@@ -1,5 +1,6 @@
 """Runs a step on every device that has parameters, and joins their sums."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -90,7 +91,10 @@ class FusedUpdate:
                 # The runners may be half bound, and hold copies.
                 before.update(_runners=[], _guards=None)
                 writes = [partial(vars(self).update, before), *undo]
-            atomic.finish(writes)
+            with contextlib.suppress(
+                Exception
+            ):  # if a kernel fails twice, the first error says why
+                atomic.finish(writes)
             raise
 
     def _runners_fit(self, step: Step) -> bool:

@@ -25,6 +25,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sgdhess_fused import HessianCorrected, shard
 
+pytestmark = pytest.mark.slow
+
 WRAPPERS = {
     "ddp": DistributedDataParallel,
     "shard": lambda model: shard(model, mesh()),

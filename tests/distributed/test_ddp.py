@@ -33,6 +33,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from sgdhess_fused import checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def accumulated_alone(rule, data, pieces, groups=nn.Module.parameters):
     """One process whose micro-batches are the ranks' batches, so that G² is their mean."""

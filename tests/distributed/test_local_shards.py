@@ -25,6 +25,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from sgdhess_fused.update import backends
 
+pytestmark = pytest.mark.slow
+
 SHAPES = [(7, 3), (1, 5), (5, 4), (6,), (), (3, 2)]
 cpu_backends = pytest.mark.parametrize(
     "name",

@@ -146,7 +146,9 @@ def test_orders_that_train_as_they_should_are_not_refused(tmp_path):
         assert torch.equal(trained(gpt(), tmp_path, kind, max_steps=2), want)
     ahead = (SGDHess, {"lookahead": True})
     want = trained(gpt(), tmp_path, HessianTrainer, ahead, max_steps=2)
-    assert torch.equal(trained(gpt(), tmp_path, Backwards, ahead, max_steps=2), want)
+    (trainer := trainer_for(gpt(), tmp_path, Backwards, ahead, max_steps=2)).train()
+    trainer.optimizer.eval()
+    assert torch.equal(flat(trainer.model.parameters()), want)
 
 
 @pytest.mark.parametrize("lookahead", [False, True])
@@ -172,7 +174,7 @@ def test_checkpoint_options_that_would_be_lost_are_refused(tmp_path):
 
 
 def test_other_optimizers_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="take no Hessian term"):
+    with pytest.raises(ValueError, match="Adafactor: it has no momentum"):
         trained(gpt(), tmp_path, optim="adafactor")
     with pytest.raises(TypeError, match="AdamW takes no Hessian term"):
         trained(gpt(), tmp_path, optimizer=(torch.optim.AdamW, {}))

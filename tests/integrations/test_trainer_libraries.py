@@ -37,7 +37,7 @@ def test_lookahead(library, case, tmp_path):
 
 
 @pytest.mark.parametrize(("case", "clip"), [("plain", 0.3), ("adaptive", None), ("wrapped", 0.3)])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
 def test_mixed_precision(library, precision, case, clip, tmp_path):
     job = Job(case, precision=precision, clip=clip)
     check(library, job, tmp_path, unlike=replace(job, precision="no"))

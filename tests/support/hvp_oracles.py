@@ -24,7 +24,8 @@ def direction(params):
 
 
 def seeded(loss_fn):
-    torch.manual_seed(11)
+    # With no GPU, torch.manual_seed would spend its time recording the stack for later.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(11)
     return loss_fn()
 
 

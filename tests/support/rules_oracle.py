@@ -85,7 +85,7 @@ class Oracle:
             alpha = min(1.0, 2 * group["K"] * self.last_eta.get(n, 0.0) * eta)
             return eta, 1 - alpha, alpha
         keep = group["betas"][0] if self.rule == "adam" else group["momentum"]
-        if self.rule == "sgd":
+        if self.rule in ("sgd", "wrapped"):
             return lr, keep, 1 - group["dampening"] if keep else 1.0
         return lr, keep, 1 - keep
 
@@ -96,8 +96,8 @@ class Oracle:
             if not group["lookahead"]:
                 h = h + group["weight_decay"] * self.d[p]
             carried = p in self.m
-            if self.rule == "wrapped" and not carried:  # torch's SGD starts from what it is handed
-                g = g + group["correction"] * keep / take * h
+            if self.rule == "wrapped":  # torch's SGD knows only what it is handed
+                g, h = g + group["correction"] * keep / (1 - keep) * h, 0
             self.m[p] = keep * (self.m[p] + group["correction"] * h) + take * g if carried else g
 
         size = norm(self.m[p] for p in active)

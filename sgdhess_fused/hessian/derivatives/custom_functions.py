@@ -7,8 +7,8 @@ numbers for its backward is tried once, for each pattern of arguments.
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -214,6 +214,18 @@ def refusal(node: Node, grads: Gradients, incoming: Gradients) -> str | None:
     if call is not None and is_known and call.arguments is not None:
         record.verdicts[call.pattern] = reason
     return reason
+
+
+@contextmanager
+def explaining_writes(node: Node) -> Iterator[None]:
+    """Under create_graph=True, torch stops a backward that fills buffers of its own."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "don't support automatic differentiation" not in str(error):
+            raise
+        name = functions.display_name(functions.function_of(node))
+        raise RuntimeError(f"{_opaque(name, _REMEDY)} torch says: {error}") from error
 
 
 def _opaque(name: str, remedy: str) -> str:

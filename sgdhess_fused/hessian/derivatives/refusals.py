@@ -70,6 +70,15 @@ UNPREPARED_NORM = (
 )
 
 
+def scattered_into(node: Node) -> str | None:
+    if node.next_functions[0][0] is None:
+        return None
+    return (
+        "torch's gradient for the first argument of as_strided_scatter is not its derivative, so "
+        "there is no Hessian. Assign to a view of a clone instead; `lookahead=True` needs that too."
+    )
+
+
 def without_formula(node: Node) -> str:
     operation = node_types.WITHOUT_FORMULA[node_type(node)]
     return f"torch has no second derivative for {operation}. {REWRITE}"

@@ -162,6 +162,9 @@ for _name, _dims in node_types.MAX_UNPOOL.items():
             Stage.LOSS | Stage.DROP_IN,
         ),
     )
+register(
+    node_types.AS_STRIDED_SCATTER, Refusal(refusals.scattered_into, Stage.LOSS | Stage.DROP_IN)
+)
 register(node_types.EMBEDDING, Refusal(embedding.sparse_with_padding))
 register(node_types.EMBEDDING_GRADIENT, Exact(embedding.second_derivative, Stage.AFTER_BACKWARD))
 

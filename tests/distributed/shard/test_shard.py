@@ -195,7 +195,7 @@ def test_traffic_for_each_weight(call, groups, gathers, scatters):
     assert counts == {
         "all_gather_into_tensor": gathers * weights,
         "reduce_scatter_tensor": scatters * weights,
-        "allreduce_": 2,  # the checks that the ranks agree
+        "allreduce_": 3,  # the checks that the ranks agree, and that the term is finite
     }, counts
 
 

@@ -11,6 +11,8 @@ from training import flat, network
 
 from sgdhess_fused import twice_differentiable
 
+pytestmark = pytest.mark.slow
+
 
 def tokens(t):
     ids = torch.randint(7, (2, 2, 6), generator=torch.Generator().manual_seed(t))

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hvp_oracles import by_differences, curved, distance, gradient, leaves, repaired
 from torch import special
-from verdicts import corrected, drop_in, drop_in_in_context, stepped
+from verdicts import corrected, drop_in, drop_in_in_context, stepped, verdict
 
 from sgdhess_fused import NonfiniteTermError
 
@@ -109,3 +109,19 @@ def test_a_squared_norm_that_leaves_the_origin():
         return x.norm(dim=1).square().sum()
 
     assert distance(repaired(loss_fn, [x]), by_differences(loss_fn, [x])) < 1e-9
+
+
+@pytest.mark.parametrize("way", [corrected, drop_in])
+def test_operators_whose_gradient_in_torch_is_not_their_derivative(way):
+    base, values = leaves((1, 4), (1, 2))
+
+    def scattered(base):
+        return lambda: curved(torch.as_strided_scatter(base, values, (1, 2), (2, 1), 1))
+
+    def unpooled(*indices):
+        return lambda: curved(F.max_unpool1d(values, torch.tensor([indices]), 2))
+
+    for loss_fn in (scattered(base.detach()), unpooled(0, 3)):
+        assert verdict(way, loss_fn, [values]) == "exact"
+    assert verdict(way, scattered(base), [base, values]) == "refused"
+    assert verdict(way, unpooled(1, 1), [values]) == "refused"

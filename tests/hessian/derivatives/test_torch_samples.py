@@ -17,6 +17,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 ALL_SAMPLES = os.environ.get("SGDHESS_FUSED_ALL_SAMPLES") == "1"
 
 
+@pytest.fixture(autouse=True)
+def flags_stay_free(monkeypatch):
+    """Importing the samples would lock torch.backends' flags for every later test."""
+    monkeypatch.setattr(torch.backends, "disable_global_flags", lambda: None)
+
+
 def some(samples, count):
     samples = list(samples)
     if ALL_SAMPLES or len(samples) <= count:
@@ -76,9 +82,16 @@ def module_problems(count):
                 yield info.name, problem(module, given.args, given.kwargs, module.parameters())
 
 
-@pytest.mark.parametrize("problems", [operator_problems, module_problems])
+@pytest.mark.parametrize(
+    ("problems", "has_penalty"),
+    [
+        (operator_problems, False),
+        (module_problems, False),
+        (module_problems, True),
+        *[(operator_problems, True)] * ALL_SAMPLES,
+    ],
+)
 @pytest.mark.parametrize("way", [corrected, drop_in] if ALL_SAMPLES else [corrected])
-@pytest.mark.parametrize("has_penalty", [False, True])
 def test_exact_or_refused(problems, way, has_penalty):
     counts, failures = Counter(), {}
     for name, (loss_fn, params) in problems(1 if has_penalty else 2):

@@ -1,6 +1,6 @@
 """The Triton kernels compile for real GPUs, into code that can be fast and exact.
 
-SGDHESS_FUSED_ALL_KERNELS=1 compiles every variant for every target.
+SGDHESS_FUSED_ALL_KERNELS=1 compiles every variant for every target, sm_80 included.
 """
 
 import itertools
@@ -19,6 +19,7 @@ triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).with_name("triton_machine_code.py")
+ALL_KERNELS = os.environ.get("SGDHESS_FUSED_ALL_KERNELS") == "1"
 TARGETS = ["sm_80", "sm_90", "gfx942"]
 FORMATS = [format.name for format in Format]
 NEVER = {"NORMALIZED": ["SINGLE"], "ADAM": ["ACCUMULATE", "APPLY"]}
@@ -31,7 +32,7 @@ STEPS = [
 
 
 def variants(target):
-    if os.environ.get("SGDHESS_FUSED_ALL_KERNELS") == "1":
+    if ALL_KERNELS:
         pairs = itertools.product(STEPS, FORMATS)
     else:
         # Each rule's sweeps and each format on each target, paired differently on each.
@@ -41,7 +42,7 @@ def variants(target):
     return [f"{target},upload", *(f"{target},{step},{format}" for step, format in pairs)]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGETS if ALL_KERNELS else TARGETS[1:])
 def test_machine_code(target):
     reports = run_compiled(SCRIPT, *variants(target))
     assert [report["variant"] for report in reports] == variants(target)

@@ -363,7 +363,7 @@ def test_a_function_in_cpp_that_hides_its_backward(tmp_path):
       }
       static torch::autograd::variable_list backward(
           torch::autograd::AutogradContext* ctx, torch::autograd::variable_list grads) {
-        return {(grads[0] * ctx->get_saved_variables()[0].cos()).detach()};
+        return {grads[0].mul(ctx->get_saved_variables()[0].cos()).detach()};
       }
     };
     TORCH_LIBRARY(hidden, m) { m.def("sine", [](at::Tensor x) { return Sine::apply(x); }); }

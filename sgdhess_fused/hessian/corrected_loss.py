@@ -20,7 +20,7 @@ from sgdhess_fused.hessian.product import Tensors, float16_product, is_finite, p
 from sgdhess_fused.torch_private import node_types
 from sgdhess_fused.torch_private.autograd import saved
 from sgdhess_fused.torch_private.engine import is_scalar_node, tensors_retaining_grad
-from sgdhess_fused.torch_private.optim import foreach_norm
+from sgdhess_fused.torch_private.optim import disable_dynamo, foreach_norm
 
 _UNSCALED = "the loss scale ends here"
 NO_PARAMETER_USED = (
@@ -83,6 +83,7 @@ class CorrectedLoss(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
+    @disable_dynamo
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Under create_graph=True this is just the loss: another optimizer may be asking.
         if torch.is_grad_enabled():

@@ -82,7 +82,7 @@ def watch(params: Iterable[Tensor]) -> None:
         _watched_params[param] = None
 
 
-def _on_call(node: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def _on_call(node: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any]) -> None:
     node_class, function = type(node), functions.function_of(node)
     if node_class.__name__ == node_types.REENTRANT_CHECKPOINT:
         functions.replace_backward(node_class, _reentrant_backward)
@@ -90,8 +90,9 @@ def _on_call(node: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     if has_row or not torch.is_grad_enabled() or custom_functions.is_ours(node):
         return
     functions.replace_backward(node_class, _backward)
-    reference = _references.get(function) or _references.get(function.__name__)
-    custom_functions.note_call(node, args, kwargs, reference)
+    if args is not None:
+        reference = _references.get(function) or _references.get(function.__name__)
+        custom_functions.note_call(node, args, kwargs, reference)
 
 
 def _backward(node: Any, *incoming: Tensor | None) -> Any:
@@ -100,6 +101,7 @@ def _backward(node: Any, *incoming: Tensor | None) -> Any:
         return functions.own_backward(node, *incoming)
     if (arguments := custom_functions.arguments_for_reference(node)) is not None:
         result = _reference_gradients(node, arguments, incoming)
+        result += (None,) * (len(node.needs_input_grad) - len(result))  # for default arguments
     else:
         custom_functions.note_what_was_kept(node)
         with custom_functions.explaining_writes(node):

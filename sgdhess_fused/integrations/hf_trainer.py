@@ -71,6 +71,9 @@ class HessianTrainerMixin(_Trainer):
         self._hessian = _HessianCallback(self, correct_every)
         super().__init__(*args, **kwargs)
         self.add_callback(self._hessian)
+        if self.optimizer is not None and self.args.optim_args:
+            message = "The Trainer was given an optimizer, so it ignores optim_args."
+            warnings.warn(f"{message} Pass the options to its constructor.", stacklevel=2)
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: TrainingArguments, model: Any = None) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
 """The correction for any optimizer that has momentum."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -201,15 +202,12 @@ class HessianCorrected(CorrectedOptimizer):
         with atomic.signals_held(), handed(inputs, grads, term, scaler) as is_skipped:
             if not is_skipped:
                 planned = self._rule_groups(groups), self._ours, inputs.is_planned
-                self._update.around(self._step_each, *planned, list(map(float, coefs)))
+                take_step = partial(wrapped.step_each, self.optimizers)
+                self._update.around(take_step, *planned, list(map(float, coefs)))
             self._skips += is_skipped
             if record:
                 record(torch.full((), is_skipped, device=inputs.params[0].device))
             self._end_step(inputs, term)
-
-    def _step_each(self) -> None:
-        for optimizer in self.optimizers:
-            optimizer.step()
 
     def stats(self) -> dict[str, Tensor]:
         """Device scalars to log: `skips`, `displacement_norm`, and those of `max_correction`.
@@ -245,6 +243,8 @@ class HessianCorrected(CorrectedOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch's load_state_dict ends here too, with groups that the optimizers have already.
         super().__setstate__({k: v for k, v in state.items() if k not in ("state", "param_groups")})
+        if "_ours" in state:
+            wrapped.refuse_steps_outside(self, self.optimizers)
 
 
 def _theirs(group: Mapping[str, Any]) -> dict[str, Any]:

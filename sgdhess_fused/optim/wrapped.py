@@ -1,6 +1,7 @@
 """What `HessianCorrected` needs to know of another package's optimizer, and which it refuses."""
 
 import inspect
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _OWN_POINT = {
     "ascent_step": "a sharpness-aware step",
     "perturb_weights": "a sharpness-aware step",
 }
+_being_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def momentum_of(group: Mapping[str, Any]) -> float:
@@ -70,3 +72,26 @@ def check_disjoint(optimizers: Sequence[Optimizer]) -> None:
                     f"{type(optimizers[owner]).__name__} and {type(optimizer).__name__}, and would "
                     "be stepped twice. Give each parameter to one."
                 )
+
+
+def step_each(optimizers: Sequence[Optimizer]) -> None:
+    for optimizer in optimizers:
+        _being_stepped.add(optimizer)
+        try:
+            optimizer.step()
+        finally:
+            _being_stepped.discard(optimizer)
+
+
+def refuse_steps_outside(wrapper: Optimizer, optimizers: Sequence[Optimizer]) -> None:
+    """For as long as `wrapper` lives. It would not see such a step, and d would be wrong."""
+    for optimizer in optimizers:
+        weakref.finalize(wrapper, optimizer.register_step_pre_hook(_check_caller).remove)
+
+
+def _check_caller(optimizer: Optimizer, *_: Any) -> None:
+    if optimizer not in _being_stepped:
+        raise RuntimeError(
+            f"This {type(optimizer).__name__} is inside a HessianCorrected, so a step of its own "
+            "would go uncorrected. Call the wrapper's step(), or give the wrapper to GradScaler."
+        )

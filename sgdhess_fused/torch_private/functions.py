@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import GraphExecGroup
 
-_APPLY = Function.apply.__func__  # type: ignore[attr-defined]
+_TORCHS_APPLY = vars(Function)["apply"]
 _ONCE_DIFFERENTIABLE_CODE = once_differentiable(lambda ctx: None).__code__
 _OPERATOR_PREFIX = "GeneratedBackwardFor_"
 
@@ -22,20 +22,33 @@ _OPERATOR_PREFIX = "GeneratedBackwardFor_"
 own_backward = BackwardCFunction.apply
 
 
-def on_each_call(callback: Callable[[Any, Sequence[Any], Mapping[str, Any]], None]) -> None:
-    """From now on, call `callback(node, args, kwargs)` before each Function's forward."""
+def apply(cls: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+    """From torch 2.14 Function.apply is in C++. This puts a frame there to read arguments from."""
+    return _TORCHS_APPLY.__get__(None, cls)(*args, **kwargs)
+
+
+_APPLY = getattr(_TORCHS_APPLY, "__func__", apply)
+
+
+def on_each_call(callback: Callable[[Any, Sequence[Any] | None, Mapping[str, Any]], None]) -> None:
+    """From now on, call `callback(node, args, kwargs)` before each Function's forward.
+
+    `args` is None for a call through a C++ `apply` that was looked up before this.
+    """
 
     def __init__(node: Any) -> None:
         caller = sys._getframe(1)
-        if caller.f_code is _APPLY.__code__:
-            names = caller.f_locals
-            callback(node, names["args"], names["kwargs"])
+        names = caller.f_locals if caller.f_code is _APPLY.__code__ else {}
+        callback(node, names.get("args"), names.get("kwargs", {}))
 
-    # After a graph break, torch.compile would trace it as it does any frame.
+    # After a graph break, torch.compile would trace these as it does any frame.
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(__init__.__code__, skip)
+    skip, trace = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(__init__.__code__, frames._FrameExecStrategy(skip, skip))
     BackwardCFunction.__init__ = __init__  # type: ignore[method-assign,assignment]
+    if _APPLY is apply:
+        frames.set_code_exec_strategy(apply.__code__, frames._FrameExecStrategy(skip, trace))
+        Function.apply = classmethod(apply)  # type: ignore[method-assign,assignment]
 
 
 def replace_backward(node_class: Any, backward: Callable[..., Any]) -> None:

@@ -14,6 +14,7 @@ from torch.utils.cpp_extension import load_inline
 from training import assert_identical, assert_same_weights, corrected, drop_in, network, snapshot
 
 from sgdhess_fused import SGDHess, checkpoint, compile_loss, register_second_derivative
+from sgdhess_fused.torch_private import functions
 
 each_way = pytest.mark.parametrize("way", [corrected, drop_in])
 REMEDIES = r"register_second_derivative.*lookahead=True"
@@ -374,3 +375,13 @@ def test_a_function_in_cpp_that_hides_its_backward(tmp_path):
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(RuntimeError, match=r"Sine.*outside autograd.*lookahead"):
         SGDHess([x]).correct(torch.ops.hidden.sine(x).square().sum())
+
+
+@each_way
+def test_an_apply_that_was_looked_up_before_the_import_hides_nothing(way):
+    apply = functions._TORCHS_APPLY.__get__(None, scaling_by(torch.cos, torch.sin))
+    optimizer = SGDHess([x := torch.ones(2, requires_grad=True)])
+    with pytest.raises(RuntimeError, match="its curvature"):
+        for _ in range(2):
+            way(optimizer, apply(x).sum())
+            optimizer.step()

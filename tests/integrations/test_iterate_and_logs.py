@@ -87,6 +87,12 @@ def test_arguments_that_go_unheeded_are_named(keywords, changes, ignored, tmp_pa
         trainer.create_optimizer()
 
 
+def test_optim_args_beside_a_built_optimizer_are_named(tmp_path):
+    arguments, model = trainer_arguments(tmp_path, optim_args="lookahead=True"), Job().model()
+    with pytest.warns(UserWarning, match="ignores optim_args"):
+        HessianTrainer(model, arguments, optimizers=Job().optimizer(model))
+
+
 def test_the_trainer_saves_the_iterate_and_keeps_the_best_weights_as_they_were(tmp_path):
     options = dict(optim_args="lookahead=True", save_strategy="steps", save_steps=2, max_steps=5)
     options |= dict(lr_scheduler_type="constant")

@@ -1,6 +1,7 @@
 """HessianCorrected around other packages' optimizers. The shared contract is in the other files."""
 
 import copy
+import gc
 from functools import partial
 
 import pytest
@@ -195,6 +196,17 @@ def test_other_bad_input():
     second.add_param_group({"params": params})
     with pytest.raises(ValueError, match="in two optimizers"):
         given_steps(optimizer, 1)
+
+
+def test_stepping_an_optimizer_behind_the_wrappers_back_is_refused_while_that_lives():
+    optimizer = HessianCorrected(inner := optim.AdamW(unused()), lookahead=True)
+    for each in (optimizer, copy.deepcopy(optimizer)):
+        given_steps(each, 1)
+        with pytest.raises(RuntimeError, match="inside a HessianCorrected"):
+            each.optimizers[0].step()
+    del optimizer
+    gc.collect()
+    inner.step()
 
 
 def test_a_second_wrapper_has_its_own_options_and_a_group_may_too():

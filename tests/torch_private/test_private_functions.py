@@ -50,3 +50,21 @@ def test_an_operators_function_and_arguments(monkeypatch):
     for form in (scale, packet, packet.default):
         assert functions.function_name_of_operator(form) == function.__name__
     assert functions.users_arguments(function, args, kwargs) == ((x,), {"factor": 2.0})
+
+
+def test_torch_compile_still_captures_a_function_and_an_alias_of_its_apply():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return 3 * upstream
+
+    aliases = Double.apply, functions._TORCHS_APPLY.__get__(None, Double)
+    x = torch.ones((), requires_grad=True)
+    for alias in aliases:
+        torch.compiler.reset()
+        both = torch.compile(lambda x, f=alias: f(Double.apply(x)), backend="eager", fullgraph=True)
+        assert torch.autograd.grad(both(x), x) == (9,)

@@ -154,6 +154,14 @@ def _image_recipes(batch: int, steps: int) -> Preset:
     return _recipes("cifar.Cifar", run, starts, side=16, validation=2000)
 
 
+def _fine_tuning(batch: int, steps: int, lr: float, **task_options: Any) -> Preset:
+    """Only the rate is tuned."""
+    run = replace(_TEXT, steps=steps, batch=batch, warmup=0.1)
+    starts = dict.fromkeys(["fused-adamw", "nadam", "adamhess-lookahead"], lr)
+    preset = _recipes("pretrained.Pretrained", run, starts, **task_options)
+    return replace(preset, entries=[replace(entry, second=None) for entry in preset.entries])
+
+
 # The baselines that only the full presets of the two text tasks can afford.
 _MORE = {"nesterov": 0.1, "adam": 5e-4, "adahessian": 0.01, "storm": 0.3}
 _CLAIMED = {"sgdhess": 0.1, "adaptive": 1.0}  # the pair in the paper's claim about warm-up
@@ -234,16 +242,10 @@ PRESETS = {
         "large-batch": _text_recipes(batch=64, steps=210, with_second_passes=False),
     },
     "finetune": {
-        size: _recipes(
-            "pretrained.Pretrained",
-            replace(_TEXT, steps=steps, batch=batch, warmup=0.1),
-            dict.fromkeys(["fused-adamw", "nadam", "adamhess-lookahead"], lr),
-            **options,
-        )
-        for size, steps, batch, lr, options in [
-            ("full", 300, 16, 1e-4, dict(context=256)),
-            ("small", 30, 4, 8e-4, dict(context=32, trained_blocks=3, held_out=48)),
-        ]
+        "full": _fine_tuning(batch=16, steps=300, lr=1e-4, context=256),
+        "small": _fine_tuning(
+            batch=4, steps=30, lr=8e-4, context=32, trained_blocks=3, held_out=48
+        ),
     },
     "theory": {
         "full": Preset(

@@ -234,10 +234,12 @@ def test_the_manual_quotes_the_published_data():
     page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
     sections = dict(part.split("\n", 1) for part in page.split("\n## "))
     studies = report.read_studies(ROOT / "bench" / "results")
-    for name, data in studies.items():
-        section = sections[report.SECTIONS[data["experiment"]].title]
-        assert f"(plots/{name}.png)" in section
-        assert misquoted(section, report.page({name: data})) == []
+    for experiment, about in report.SECTIONS.items():
+        if own := {
+            name: data for name, data in studies.items() if data["experiment"] == experiment
+        }:
+            assert all(f"(plots/{name}.png)" in sections[about.title] for name in own)
+            assert misquoted(sections[about.title], report.page(own)) == []
     assert {plot.stem for plot in (ROOT / "docs" / "plots").iterdir()} == set(studies)
 
 

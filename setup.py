@@ -148,7 +148,7 @@ def compile_extension(target: Path, folder: Path, cuda: Cuda | None) -> dict[str
     if platform.machine().lower() in ("x86_64", "amd64"):
         instruction_sets["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     for name, flags in instruction_sets.items():
-        define = f"-DSGDHESS_CHUNK_FUNCTION=sweep_chunk_{name}"
+        define = f"-DSGDHESS_FUNCTIONS={name}_functions"
         jobs[name] = ([*compiler, *flags, define], "cpu/chunk.cpp")
     defines = [f"-DSGDHESS_WITH_{name.upper()}" for name in instruction_sets]
     jobs["cpu"] = ([*compiler, *defines], "cpu/sweep.cpp")

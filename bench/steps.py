@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from gpt import GPT, gpt2
-from quarter_batch import quarter_backward
+from part_batch import part_backward
 from resnet import resnet
 from torch import Tensor, nn
 from torch.nn import functional
@@ -150,9 +150,9 @@ def _wrapped_adamw(params: Iterable[Tensor]) -> torch.optim.Optimizer:
     return sgdhess_fused.HessianCorrected(torch.optim.AdamW(params), lookahead=True)
 
 
-def _quarter(task: Task) -> Step:
+def _part(parts: int, task: Task) -> Step:
     optimizer = SGDHess(task.model.parameters(), **OPTIONS)
-    return Step(optimizer, lambda: quarter_backward(optimizer, task.loss, len(task.inputs)))
+    return Step(optimizer, lambda: part_backward(optimizer, task.loss, len(task.inputs), parts))
 
 
 def _compiled_sgd(task: Task) -> Step:
@@ -171,8 +171,9 @@ def _compiled(task: Task) -> Step:
 WAYS: dict[str, Callable[[Task], Step]] = {
     "sgd": partial(_plain, partial(torch.optim.SGD, **OPTIONS)),
     "correct": _correct,
-    "quarter": _quarter,
+    "quarter": partial(_part, 4),
     "lookahead": partial(_plain, partial(SGDHess, lookahead=True, **OPTIONS)),
+    "eighth": partial(_part, 8),
     "adamw": partial(_plain, torch.optim.AdamW),
     "wrapped": partial(_plain, _wrapped_adamw),
     "limited": _limited,

@@ -44,6 +44,13 @@ void with_work(const py::buffer& step, const py::buffer& groups, const py::buffe
   run(Work{*steps.data, group_records.data, tensor_records.data, tensor_records.count});
 }
 
+template <class Run>
+void with_displacements(const py::buffer& tensors, uintptr_t factor, bool is_f64, Run run) {
+  const Records<Displacement> records(tensors);
+  const py::gil_scoped_release unlocked;
+  run(Displacements{records.data, records.count, reinterpret_cast<const double*>(factor), is_f64});
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -54,6 +61,12 @@ PYBIND11_MODULE(_native, module) {
                with_work(step, groups, tensors,
                          [&](const Work& work) { sweep_cpu(work, instruction_set, threads); });
              });
+  module.def("displacements_cpu", [](const py::buffer& tensors, uintptr_t factor, bool is_f64,
+                                     const std::string& instruction_set, int threads) {
+    with_displacements(tensors, factor, is_f64, [&](const Displacements& work) {
+      displacements_cpu(work, instruction_set, threads);
+    });
+  });
 
 #if defined(SGDHESS_WITH_CUDA)
   module.def("why_cuda_unavailable", why_cuda_unavailable);
@@ -69,5 +82,11 @@ PYBIND11_MODULE(_native, module) {
                             reinterpret_cast<void*>(stream));
                });
              });
+  module.def("displacements_cuda", [](const py::buffer& tensors, uintptr_t factor, bool is_f64,
+                                      int device, uintptr_t stream) {
+    with_displacements(tensors, factor, is_f64, [&](const Displacements& work) {
+      displacements_cuda(work, device, reinterpret_cast<void*>(stream));
+    });
+  });
 #endif
 }

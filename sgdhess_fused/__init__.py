@@ -7,6 +7,7 @@ from sgdhess_fused.distributed.shard.model import shard
 from sgdhess_fused.hessian.checkpoint import checkpoint
 from sgdhess_fused.hessian.context import twice_differentiable
 from sgdhess_fused.hessian.function_hooks import register_second_derivative
+from sgdhess_fused.hessian.linear_cross_entropy import linear_cross_entropy
 from sgdhess_fused.hessian.verify import HvpReport, verify_hvp
 from sgdhess_fused.optim.adam import AdamHess
 from sgdhess_fused.optim.adaptive import AdaptiveSGDHess
@@ -17,6 +18,7 @@ from sgdhess_fused.optim.nonfinite import NonfiniteTermError
 from sgdhess_fused.optim.normalized import NormalizedSGDHess
 from sgdhess_fused.optim.schedule import CubeRootSchedule
 from sgdhess_fused.optim.sgd import SGDHess
+from sgdhess_fused.products import hvp
 
 __all__ = [
     "AdamHess",
@@ -30,6 +32,8 @@ __all__ = [
     "SGDHess",
     "checkpoint",
     "compile_loss",
+    "hvp",
+    "linear_cross_entropy",
     "register_second_derivative",
     "shard",
     "theory",

@@ -1,6 +1,10 @@
 """Questions about the device that both the Hessian term and the update ask."""
 
+import contextlib
+from collections.abc import Iterable
+
 import torch
+from torch import Tensor
 
 
 def scalar_dtype(device: torch.device) -> torch.dtype:
@@ -11,3 +15,30 @@ def scalar_dtype(device: torch.device) -> torch.dtype:
 def is_capturing() -> bool:
     """Whether a CUDA graph is capturing the current stream, so that nothing may wait for it."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def can_wait_for(device: torch.device) -> bool:
+    """Whether the host may read a value from it now."""
+    return device.type != "meta" and not is_capturing()
+
+
+def autocast_disabled(tensors: Iterable[Tensor]) -> contextlib.ExitStack:
+    """A backward pass started under autocast would redo fp32 regions in 16 bits."""
+    stack = contextlib.ExitStack()
+    for device in {tensor.device for tensor in tensors}:
+        if autocast_dtype(device) is not None:
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+    return stack
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What autocast casts a matrix product's operands to, if it is on."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def as_autocast_would(tensor: Tensor) -> Tensor:
+    """An operand of a matrix product."""
+    dtype = autocast_dtype(tensor.device)
+    is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if dtype is not None and is_cast else tensor

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
-    # Triton reads this when it is imported, and building any torch optimizer imports it.
+    # Triton reads this when it is imported, and the package imports it.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 

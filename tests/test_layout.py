@@ -14,10 +14,11 @@ LAYERS = [
     ["selfcheck"],
     ["__init__"],
     ["integrations", "theory"],
+    ["products"],
     ["optim"],
     ["hessian", "update"],
-    ["distributed", "kernels"],
-    ["devices", "torch_private"],
+    ["distributed", "first_use", "kernels"],
+    ["devices", "operators", "torch_private", "triton_support"],
 ]
 HESSIAN_LAYERS = [["checkpoint", "compile", "verify"], ["probes"], [""], ["derivatives"]]
 

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from quarter_batch import quarter_backward
+from part_batch import part_backward
 from torch import Tensor, nn, optim
 
 from experiments import leads
@@ -44,7 +44,7 @@ def _exact(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor
 
 def _quarter(task: Task, model: nn.Module, optimizer: Any, batch: Batch) -> Tensor:
     """The gradient of the whole batch, with the Hessian term of its first quarter."""
-    loss = quarter_backward(
+    loss = part_backward(
         optimizer, lambda rows: task.loss(model, tuple(part[rows] for part in batch)), len(batch[0])
     )
     optimizer.step()

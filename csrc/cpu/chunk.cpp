@@ -1,4 +1,4 @@
-// Compiled once per instruction set, with SGDHESS_CHUNK_FUNCTION naming the result.
+// Compiled once per instruction set, with SGDHESS_FUNCTIONS naming the result.
 #include "chunk.h"
 
 #include "../element.h"
@@ -56,10 +56,8 @@ __attribute__((noinline)) Sums sweep_range(const Buffers buffers,
   return {momentum.total(), gradient.total()};
 }
 
-}  // namespace
-
-Sums SGDHESS_CHUNK_FUNCTION(const Step& step, const Tensor& tensor,
-                            const AnyCoefficients& coefficients, int64_t begin, int64_t end) {
+Sums sweep_chunk(const Step& step, const Tensor& tensor, const AnyCoefficients& coefficients,
+                 int64_t begin, int64_t end) {
   Sums sums{};
   with_types<BFloat16, Float16>(tensor.format, [&](auto types) {
     using T = decltype(types);
@@ -74,5 +72,23 @@ Sums SGDHESS_CHUNK_FUNCTION(const Step& step, const Tensor& tensor,
   });
   return sums;
 }
+
+template <class Real>
+void displacement_range(const Displacement d, double factor, int64_t offset, int64_t end) {
+  constexpr int64_t kVectorSize = CpuIo<Real, true>::kVectorSize;
+  const Real scale = Real(*d.scale * factor), eps = d.eps ? Real(*d.eps) : Real(0);
+  for (; offset + kVectorSize <= end; offset += kVectorSize)
+    write_displacement(CpuIo<Real, true>{offset, kVectorSize}, d, scale, eps);
+  if (offset < end) write_displacement(CpuIo<Real, false>{offset, end - offset}, d, scale, eps);
+}
+
+void displacement_chunk(const Displacement& tensor, double factor, bool is_f64, int64_t begin,
+                        int64_t end) {
+  (is_f64 ? displacement_range<double> : displacement_range<float>)(tensor, factor, begin, end);
+}
+
+}  // namespace
+
+const ChunkFunctions SGDHESS_FUNCTIONS{sweep_chunk, displacement_chunk};
 
 }  // namespace sgdhess

@@ -1,6 +1,7 @@
 // One chunk of one tensor on one thread, in a version per instruction set.
 #pragma once
 
+#include "../displacement.h"
 #include "../scalars.h"
 
 namespace sgdhess {
@@ -14,7 +15,15 @@ union AnyCoefficients {
 using ChunkFunction = Sums(const Step& step, const Tensor& tensor,
                            const AnyCoefficients& coefficients, int64_t begin, int64_t end);
 
-ChunkFunction sweep_chunk_baseline;
-ChunkFunction sweep_chunk_avx2;
+using DisplacementFunction = void(const Displacement& tensor, double factor, bool is_f64,
+                                  int64_t begin, int64_t end);
+
+struct ChunkFunctions {
+  ChunkFunction* sweep;
+  DisplacementFunction* displacement;
+};
+
+extern const ChunkFunctions baseline_functions;
+extern const ChunkFunctions avx2_functions;
 
 }  // namespace sgdhess

@@ -24,11 +24,11 @@ bool has_avx2() {
 #endif
 }
 
-ChunkFunction* chunk_function(const std::string& instruction_set) {
+const ChunkFunctions& functions_for(const std::string& instruction_set) {
 #if defined(SGDHESS_WITH_AVX2)
-  if (instruction_set == "avx2" && has_avx2()) return sweep_chunk_avx2;
+  if (instruction_set == "avx2" && has_avx2()) return avx2_functions;
 #endif
-  if (instruction_set == "baseline") return sweep_chunk_baseline;
+  if (instruction_set == "baseline") return baseline_functions;
   throw std::invalid_argument("no CPU kernels for the instruction set " + instruction_set);
 }
 
@@ -78,7 +78,7 @@ std::vector<std::string> cpu_instruction_sets() {
 }
 
 void sweep_cpu(const Work& work, const std::string& instruction_set, int threads) {
-  ChunkFunction* const sweep_chunk = chunk_function(instruction_set);
+  ChunkFunction* const sweep_chunk = functions_for(instruction_set).sweep;
   const Step& step = work.step;
   const Decision decision = decide(step);
   const Sums sums = decision.skip ? Sums{} : sweep_chunks(work, decision, sweep_chunk, threads);
@@ -94,6 +94,24 @@ void sweep_cpu(const Work& work, const std::string& instruction_set, int threads
     else commit_param_scalars<float>(step, group, decision, tensor.active, scalars);
   }
   commit_global_scalars(step, decision);
+}
+
+void displacements_cpu(const Displacements& work, const std::string& instruction_set,
+                       [[maybe_unused]] int threads) {
+  DisplacementFunction* const write = functions_for(instruction_set).displacement;
+  std::vector<Chunk> chunks;
+  int64_t elements = 0;
+  for (int64_t i = 0; i < work.count; ++i) {
+    const int64_t numel = work.tensors[i].numel;
+    for (int64_t begin = 0; begin < numel; begin += kChunk) chunks.push_back({i, begin, {}});
+    elements += numel;
+  }
+#pragma omp parallel for schedule(static) num_threads(threads) if (elements > 2 * kChunk)
+  for (int64_t i = 0; i < int64_t(chunks.size()); ++i) {
+    const Displacement& tensor = work.tensors[chunks[i].tensor];
+    const int64_t end = std::min(chunks[i].begin + kChunk, tensor.numel);
+    write(tensor, *work.factor, work.is_f64, chunks[i].begin, end);
+  }
 }
 
 }  // namespace sgdhess

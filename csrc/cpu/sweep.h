@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "../layout.h"
+#include "../displacement.h"
 
 namespace sgdhess {
 
@@ -11,5 +11,7 @@ namespace sgdhess {
 std::vector<std::string> cpu_instruction_sets();
 
 void sweep_cpu(const Work& work, const std::string& instruction_set, int threads);
+
+void displacements_cpu(const Displacements& work, const std::string& instruction_set, int threads);
 
 }  // namespace sgdhess

@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 
+#include "displacement.cuh"
 #include "kernel.cuh"
 
 namespace sgdhess {
@@ -43,6 +44,25 @@ void sweep_cuda(const Work& work, Scratch* scratch, int device, void* stream) {
       });
     });
   });
+}
+
+void displacements_cuda(const Displacements& work, int device, void* stream) {
+  check(cudaSetDevice(device));
+  const auto launch = std::make_unique<DisplacementLaunch>();
+  launch->factor = work.factor;
+  for (int64_t first = 0; first < work.count; first += kDisplacementsPerLaunch) {
+    launch->count = int32_t(std::min<int64_t>(work.count - first, kDisplacementsPerLaunch));
+    int32_t blocks = 0;
+    for (int32_t i = 0; i < launch->count; ++i) {
+      launch->tensors[i] = work.tensors[first + i];
+      launch->first_block[i] = blocks;
+      blocks += int32_t(chunks_in(launch->tensors[i].numel));
+    }
+    void* arguments[] = {launch.get()};
+    check(cudaLaunchKernel(work.is_f64 ? displacement_kernel<double> : displacement_kernel<float>,
+                           dim3(blocks), dim3(kThreads), arguments, 0,
+                           static_cast<cudaStream_t>(stream)));
+  }
 }
 
 }  // namespace sgdhess

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "../displacement.h"
 #include "launch.h"
 
 namespace sgdhess {
@@ -11,5 +12,8 @@ std::string why_cuda_unavailable(int device);
 
 // Queues the sweep on `stream` and returns without waiting.
 void sweep_cuda(const Work& work, Scratch* scratch, int device, void* stream);
+
+// Likewise. No tensor may be empty.
+void displacements_cuda(const Displacements& work, int device, void* stream);
 
 }  // namespace sgdhess

@@ -11,21 +11,18 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from sgdhess_fused.hessian import forward_state
 from sgdhess_fused.hessian.derivatives import registry
 from sgdhess_fused.hessian.derivatives.entries import Stage
+from sgdhess_fused.hessian.derivatives.fused import dropout
 from sgdhess_fused.hessian.derivatives.graph import Graph
+from sgdhess_fused.torch_private.attention import multi_head_attention_on
 from sgdhess_fused.torch_private.autograd import (
     function_modes,
     next_sequence_number,
     sequence_number,
 )
 
-# Where each takes `dropout_p`. A mode is off while it handles a call, so it never sees the
-# attention inside multi_head_attention_forward.
-_DROPOUT_POSITION = {
-    functional.scaled_dot_product_attention: 4,
-    functional.multi_head_attention_forward: 10,
-}
 _RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _BACKWARD_PASSES = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
@@ -36,7 +33,8 @@ def twice_differentiable() -> Iterator[None]:
 
     `loss.backward(create_graph=True)` needs it for fused attention, weight_norm and hardsigmoid.
     `opt.correct(loss)` needs it only on a GPU, for attention with dropout and for RNNs. Those two
-    are also all whose kernels it changes: to the MATH backend, and away from cuDNN.
+    are also all whose kernels it changes. RNNs leave cuDNN. Attention with dropout takes this
+    package's kernels on a GPU, and the MATH backend wherever they do not cover it.
 
     Example:
         >>> x = torch.randn(1, 2, 4, 8, requires_grad=True)
@@ -84,28 +82,35 @@ class _TwiceDifferentiable(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _BACKWARD_PASSES:
             self.prepare_new_nodes()
-        if func in _RNNS or func in _DROPOUT_POSITION:
-            with _kernels_for(func, args, kwargs):
+        if func in _RNNS:
+            with _cudnn_disabled():
                 result = func(*args, **kwargs)
         else:
-            result = func(*args, **kwargs)
+            result = _REPLACEMENTS.get(func, func)(*args, **kwargs)
         for output in result if isinstance(result, tuple | list) else (result,):
             if isinstance(output, Tensor):
                 self._results.append(weakref.ref(output))
         return result
 
 
-def _kernels_for(
-    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> contextlib.AbstractContextManager[Any]:
-    if func in _RNNS:
-        return _cudnn_disabled()
-    if func in _DROPOUT_POSITION:
-        position = _DROPOUT_POSITION[func]
-        dropout_p = args[position] if position < len(args) else kwargs.get("dropout_p", 0)
-        if dropout_p and kwargs.get("training", True):
-            return sdpa_kernel(SDPBackend.MATH)
-    return contextlib.nullcontext()
+def _attention(*args: Any, **kwargs: Any) -> Tensor:
+    """torch's fused kernels keep no dropout mask that can be drawn again."""
+    dropout_p = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
+    if not dropout_p:
+        return functional.scaled_dot_product_attention(*args, **kwargs)
+    # Asking for the MATH backend alone is the way to a third derivative.
+    may_fuse = forward_state.attention_backends() != [SDPBackend.MATH]
+    if may_fuse and (output := dropout.attend(*args, **kwargs)) is not None:
+        return output
+    with sdpa_kernel(SDPBackend.MATH):
+        return functional.scaled_dot_product_attention(*args, **kwargs)
+
+
+# A mode is off while it handles a call, so it never sees the attention inside the second.
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    functional.scaled_dot_product_attention: _attention,
+    functional.multi_head_attention_forward: multi_head_attention_on(_attention),
+}
 
 
 @contextlib.contextmanager

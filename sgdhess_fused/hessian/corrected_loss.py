@@ -123,10 +123,7 @@ def corrected_loss(loss: Tensor, term: HessianTerm) -> Tensor:
     params = [param for param in term.params if id(param) in leaves or param is loss]
     if not params:
         raise RuntimeError(NO_PARAMETER_USED)
-    has_float16 = graph.has_float16 or (
-        torch.is_autocast_enabled(loss.device.type)
-        and torch.get_autocast_dtype(loss.device.type) == torch.float16
-    )
+    has_float16 = graph.has_float16 or devices.autocast_dtype(loss.device) == torch.float16
     # Sending c·d through the gradients' graph costs no extra pass, but it has one c for all, gives
     # other leaves and retained gradients a Hessian term too, and cannot be scaled apart from g.
     retained = {tensor.grad_fn for tensor in tensors_retaining_grad()}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from sgdhess_fused.devices import autocast_disabled
 from sgdhess_fused.hessian.derivatives import dtensor, fast_path, registry
 from sgdhess_fused.hessian.derivatives.entries import Gradients, Stage
 from sgdhess_fused.hessian.derivatives.graph import Graph
@@ -65,12 +66,3 @@ def drop_in_graph(grads: Iterable[Tensor | None]) -> Graph:
     dtensor.refuse_outside_shard(graph)
     registry.prepare(graph, Stage.DROP_IN)
     return graph
-
-
-def autocast_disabled(tensors: Iterable[Tensor]) -> contextlib.ExitStack:
-    """A backward pass started under autocast would redo fp32 regions in 16 bits."""
-    stack = contextlib.ExitStack()
-    for device_type in {tensor.device.type for tensor in tensors}:
-        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-            stack.enter_context(torch.autocast(device_type, enabled=False))
-    return stack

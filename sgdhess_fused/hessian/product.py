@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused import devices
+from sgdhess_fused.devices import autocast_disabled
 from sgdhess_fused.distributed.dtensor import Ranks, local
 from sgdhess_fused.hessian.derivatives.graph import Graph
-from sgdhess_fused.hessian.gradients import autocast_disabled, inner_pass
+from sgdhess_fused.hessian.gradients import inner_pass
 from sgdhess_fused.torch_private.optim import foreach_norm
 
 Tensors = Sequence[Tensor | None]
@@ -100,7 +101,7 @@ def float16_product(
     d. So GradScaler could never recover: wait for the result here, and retry with a smaller d.
     """
     factor = float16_scale(directions)
-    can_wait = not devices.is_capturing()
+    can_wait = devices.can_wait_for(params[0].device)
     for retries_left in reversed(range(RETRIES + 1 if can_wait else 1)):
         hvps = product(grads, params, scaled(directions, factor), retain_graph=True)
         if not retries_left or is_finite(hvps) or not is_finite(grads):

@@ -54,6 +54,9 @@ class AdamRule(Rule):
         torch.div(local(state["exp_avg"]), denominator, out=denominator)
         return direction
 
+    def direction_parts(self, state: ParamState) -> tuple[Tensor, Tensor | None]:
+        return state["exp_avg"], state["exp_avg_sq"]
+
     def new_moments(
         self, old: ParamValues, group: GroupOptions, alpha: Tensor, *, grad_is_corrected: bool
     ) -> Moments:

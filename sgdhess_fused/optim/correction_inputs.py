@@ -32,11 +32,12 @@ class RuleInputs:
         params: list[Tensor],
         edits: int,
         is_planned: bool,
+        backend: str,
     ) -> None:
         """`edits` counts users' changes to d or c; unless `is_planned`, entries may be theirs."""
         self._rule, self._groups, self._state, self._in_step = rule, groups, state, in_step
         self._members = [group["params"] for group in param_groups]
-        self._lookahead = bool(param_groups[0]["lookahead"])
+        self._lookahead, self._backend = bool(param_groups[0]["lookahead"]), backend
         self._param_groups, self._edits, self.is_planned = param_groups, edits, is_planned
         self.params, self.max_correction = params, max_correction(param_groups[0])
 
@@ -52,7 +53,7 @@ class RuleInputs:
     def displacements(
         self, params: Sequence[Tensor], factor: Tensor | None = None
     ) -> list[Tensor | None]:
-        return displacement.displacements(self._rule, self._state, params, factor)
+        return displacement.displacements(self._rule, self._state, params, self._backend, factor)
 
     def any_moved(self, params: Sequence[Tensor]) -> bool:
         return displacement.any_moved(self._rule, self._state, params)

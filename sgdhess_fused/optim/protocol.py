@@ -109,6 +109,10 @@ class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
                 backends.choose(backend, device)
 
     @property
+    def _backend_option(self) -> str:
+        return self._rule_groups(self.param_groups[:1])[0]["backend"]
+
+    @property
     def backend(self) -> str:
         """The backend in use; several, joined by "+", if the parameters' devices differ in it.
 
@@ -117,8 +121,7 @@ class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
             'reference'
         """
         in_use = {param.device: None for param in self._params()}
-        requested = self._rule_groups(self.param_groups)[0]["backend"]
-        return "+".join({backends.choose(requested, device): None for device in in_use})
+        return "+".join({backends.choose(self._backend_option, device): None for device in in_use})
 
     @disable_dynamo
     def correct(self, loss: Tensor, weight: float = 1.0) -> Tensor:
@@ -161,6 +164,7 @@ class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
             params,
             self._update.edits,
             is_planned,
+            self._backend_option,
         )
 
     def _notice_edits(self, params: list[Tensor]) -> bool:
@@ -394,7 +398,7 @@ class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
         """
         params = self._params()
         self._notice_edits(params)
-        steps = displacements(self.rule, self._rule_state(), params)
+        steps = displacements(self.rule, self._rule_state(), params, self._backend_option)
         return [
             torch.zeros_like(p.data if is_lazy(p) else p) if d is None else d.to(p.dtype)
             for p, d in zip(params, steps, strict=True)

@@ -20,6 +20,8 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten
 aten = torch.ops.aten
 # The function behind both of torch.nn's weight_norm interfaces.
 weight_norm = torch._weight_norm
+# A softmax that gives zeros, not NaN, for a row that is all −inf.
+safe_softmax = aten._safe_softmax
 # What a TorchDispatchMode sees of `functional.grouped_mm`.
 GROUPED_MM = getattr(getattr(aten, "_grouped_mm", None), "default", None)
 

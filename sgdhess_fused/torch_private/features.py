@@ -76,7 +76,7 @@ def gamma_sample(concentration: Tensor) -> Tensor:
 
 
 _ATTENTION_SAVES = ("query", "key", "value", "output", "scale", "is_causal", "dropout_p")
-_CUDNN_NORM = node_types.CUDNN_BATCH_NORM
+_GPU_LAYERS = {"cuDNN's batch_norm": node_types.CUDNN_BATCH_NORM, "rms_norm": node_types.RMS_NORM}
 _FSDP = "torch.distributed.fsdp"
 FEATURES = [
     Feature(
@@ -108,10 +108,9 @@ FEATURES = [
     Feature("as_strided_scatter", Reach.ANY, {node_types.AS_STRIDED_SCATTER: ()}),
     Feature("std_mean", Reach.ANY, {node_types.STD_MEAN: node_types.STD_MEAN_SAVES}),
     *(Feature(operator, Reach.ANY, rows) for operator, rows in node_types.STABLE.items()),
-    Feature(
-        "cuDNN's batch_norm",
-        Reach.GPU,
-        {_CUDNN_NORM.name: _CUDNN_NORM.tensors + _CUDNN_NORM.options},
+    *(
+        Feature(operator, Reach.GPU, {layer.name: layer.tensors + layer.options})
+        for operator, layer in _GPU_LAYERS.items()
     ),
     Feature(
         "torch.compile",

@@ -44,10 +44,19 @@ _NORM_TENSORS = ("input", "weight", "result1", "result2")
 BATCH_NORM = Layer("NativeBatchNormBackward0", (0, 1, 2), _NORM_TENSORS, ("training",))
 CUDNN_BATCH_NORM = BATCH_NORM._replace(name="CudnnBatchNormBackward0")
 LAYER_NORM = Layer("NativeLayerNormBackward0", (0, 1, 2), _NORM_TENSORS, ("normalized_shape",))
+# Only a GPU makes this one. Elsewhere, rms_norm is a chain of small operators.
+RMS_NORM = Layer(
+    "FusedRmsNormBackward0", (0, 1), ("input", "weight", "result1"), ("normalized_shape",)
+)
 GELU = Layer("GeluBackward0", (0,), ("self",), ("approximate",))
 SILU = Layer("SiluBackward0", (0,), ("self",))
 RELU = Layer("ReluBackward0", (0,), ("result",))
 LOG_SOFTMAX = Layer("LogSoftmaxBackward0", (0,), ("result",), ("dim",))
+SOFTMAX = LOG_SOFTMAX._replace(name="SoftmaxBackward0")
+SAFE_SOFTMAX = LOG_SOFTMAX._replace(name="SafeSoftmaxBackward0")  # the MATH attention backend's
+NLL_LOSS = Layer(
+    "NllLossBackward0", (0,), ("self", "target", "weight"), ("reduction", "ignore_index")
+)
 
 
 class NormGradient(NamedTuple):

@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from sgdhess_fused.devices import scalar_dtype
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
 from sgdhess_fused.torch_private.optim import foreach_mul
+from sgdhess_fused.update import displacement_sweep
+from sgdhess_fused.update.displacement_sweep import Source
 from sgdhess_fused.update.rule import ParamState, Rule
 from sgdhess_fused.update.state import buffer_mismatch, read_scalar
 
@@ -15,31 +18,51 @@ def displacements(
     rule: Rule,
     state: Mapping[Tensor, ParamState],
     params: Sequence[Tensor],
+    backend: str,
     factor: Tensor | None = None,
 ) -> list[Tensor | None]:
     """factor × d in the momentum's dtype, or None for a parameter that has not been stepped."""
     found: list[Tensor | None] = [None] * len(params)
-    by_device: dict[torch.device, list[tuple[int, ParamState]]] = {}
+    by_kind: dict[tuple[torch.device, torch.dtype], dict[int, ParamState]] = {}
     for index, param in stepped(rule, state, params):
-        by_device.setdefault(param.device, []).append((index, state[param]))
+        kind = param.device, state[param][rule.momentum_key].dtype
+        by_kind.setdefault(kind, {})[index] = state[param]
 
-    for device, members in by_device.items():
-        scales = torch.stack(
-            [read_scalar(e["step_scale"], "step_scale", device) for _, e in members]
-        )
-        if factor is not None:
-            scales = scales * factor.to(device)
-        directions = [rule.direction(entry).to(device) for _, entry in members]
-        if PLAIN_TYPES.issuperset(map(type, directions)):
-            # In the directions' own dtype, a GPU multiplies them all in one launch.
-            if len({d.dtype for d in directions}) == 1:
-                scales = scales.to(directions[0].dtype)
-            steps = foreach_mul(directions, list(scales.unbind()))
-        else:
-            steps = [d * scale for d, scale in zip(directions, scales, strict=True)]
-        for (index, _), step, direction in zip(members, steps, directions, strict=True):
-            found[index] = step.to(direction.dtype)
+    for (device, _), entries in by_kind.items():
+        on_device = torch.ones((), device=device) if factor is None else factor
+        on_device = on_device.to(device, scalar_dtype(device))
+        steps = _of_one_kind(rule, list(entries.values()), backend, on_device)
+        for index, step in zip(entries, steps, strict=True):
+            found[index] = step
     return found
+
+
+def _of_one_kind(
+    rule: Rule, entries: Sequence[ParamState], backend: str, factor: Tensor
+) -> Sequence[Tensor]:
+    device = factor.device
+    sources = [_source(rule, entry, device) for entry in entries]
+    like = sources[0].direction
+    if (
+        like.device == device
+        and all(displacement_sweep.is_covered(source, like) for source in sources)
+        and (fused := displacement_sweep.backend_for(backend, like))
+    ):
+        return displacement_sweep.sweep(sources, factor, fused)
+
+    scales = torch.stack([source.scale for source in sources]) * factor
+    directions = [rule.direction(entry).to(device) for entry in entries]
+    if PLAIN_TYPES.issuperset(map(type, directions)):
+        steps = foreach_mul(directions, list(scales.to(like.dtype).unbind()))
+    else:
+        steps = [d * scale for d, scale in zip(directions, scales, strict=True)]
+    return [step.to(d.dtype) for step, d in zip(steps, directions, strict=True)]
+
+
+def _source(rule: Rule, entry: ParamState, device: torch.device) -> Source:
+    direction, variance = rule.direction_parts(entry)
+    eps = None if variance is None else read_scalar(entry.get("step_eps", 0), "step_eps", device)
+    return Source(direction, variance, read_scalar(entry["step_scale"], "step_scale", device), eps)
 
 
 def stepped(

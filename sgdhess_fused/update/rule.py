@@ -148,6 +148,10 @@ class Rule(ABC):
     def direction(self, state: ParamState) -> Tensor:
         """The last step d is `step_scale` times this."""
 
+    def direction_parts(self, state: ParamState) -> tuple[Tensor, Tensor | None]:
+        """Buffers a and v such that the direction is a/(√v + `step_eps`), or with no v just a."""
+        return self.direction(state), None
+
     def correction_coef(self, group: GroupOptions, state: ParamState) -> Tensor | float:
         """c, such that the rule needs only g + c·h, for a parameter past its first step."""
         return group.correction * group.momentum_coef / max(group.grad_coef, MIN_GRAD_COEF)

@@ -29,7 +29,7 @@ OPTIONS = {
     "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
     "TSAN_OPTIONS": "halt_on_error=1",
 }
-PROBLEM, SCRATCH_BYTES, UPLOAD, SWEEP = range(4)
+PROBLEM, SCRATCH_BYTES, UPLOAD, SWEEP, DISPLACEMENTS = range(5)
 FORWARD, BACKWARD, SHUFFLED = range(3)
 # Bytes an element of the weights, of g and h, and of the momentum.
 SIZES = {
@@ -143,18 +143,32 @@ class Simulator:
         pointers = [*_pointers(step, groups, records), (scratches, 0, self._scratch_bytes[scratch])]
         if self.phantom_chunks:
             ctypes.c_uint32.from_address(scratch).value = self.phantom_chunks  # their tickets
+        regions = self._upload(pointers)
+        if self.phantom_chunks:
+            _lengthen_first(records, self.phantom_chunks * CHUNK)
+        self._run(SWEEP, regions, step, groups, records, scratches, device, stream)
 
+    def displacements_cuda(self, records, factor, is_f64, device, stream):
+        records, factors = array("q", records), array("q", [factor])
+        pointers = [(factors, 0, 8)]
+        for start in range(0, len(records), 6):
+            sizes = [records[start + 5] * (8 if is_f64 else 4)] * 3 + [8, 8]
+            pointers += [(records, at, n) for at, n in enumerate(sizes, start) if records[at]]
+        regions = self._upload(pointers)
+        self._run(DISPLACEMENTS, regions, records, factors, int(is_f64), device, stream)
+
+    def _upload(self, pointers):
+        """Points the words at the simulator's copies."""
         regions = {words[at]: size for words, at, size in pointers}
         self._send(UPLOAD, array("q", [address % 16 for address in regions]))
         self._send(*(ctypes.string_at(*region) for region in regions.items()))
         copies = dict(zip(regions, array("q", self._receive()), strict=True))
         for words, at, _ in pointers:
             words[at] = copies[words[at]]
-        if self.phantom_chunks:
-            _lengthen_first(records, self.phantom_chunks * CHUNK)
+        return regions
 
-        schedule = array("q", [*self.schedule, self.phantom_chunks])
-        self._send(SWEEP, schedule, step, groups, records, scratches, device, stream)
+    def _run(self, request, regions, *arguments):
+        self._send(request, array("q", [*self.schedule, self.phantom_chunks]), *arguments)
         self.launches += map(Launch._make, struct.iter_unpack("3q", self._receive()))
         error = self._receive().decode()
         for address, size in regions.items():

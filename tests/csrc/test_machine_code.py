@@ -61,6 +61,10 @@ def compile_kernels(sources, architecture, folder):
     kernels = []
     for code in listing.split("Function : ")[1:]:
         name = code.split(maxsplit=1)[0]
+        if "displacement_kernel" in name:
+            assert "STACK:0 " in usage[name], "the sweep for c·d spills"
+            assert re.search(r"LDG\S*\.128", code) and re.search(r"STG\S*\.128", code), name
+            continue
         rule, sweep, types = re.search(
             r"(Adam|Momentum)Element.*SweepE(\d).*TypesI(.*?)E", name
         ).groups()

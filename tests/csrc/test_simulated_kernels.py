@@ -2,6 +2,7 @@
 
 import functools
 import math
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from simulated_run import DEVICE, LENGTHS, STREAM, Twins, posing_as_cuda, shifte
 
 from sgdhess_fused import AdamHess, AdaptiveSGDHess, NormalizedSGDHess, SGDHess
 from sgdhess_fused.optim import options as option_checks
+from sgdhess_fused.update import displacement_sweep
 from sgdhess_fused.update.backends import native
 from sgdhess_fused.update.backends.table import CHUNK
 
@@ -238,3 +240,24 @@ def test_a_device_that_fails_is_refused(executable):
         pytest.raises(RuntimeError, match=r"do not run on this GPU \(CUDA: invalid device"),
     ):
         SGDHess([torch.zeros(1, requires_grad=True)], backend="native")
+
+
+@address_only
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("lengths", [LENGTHS, [3] * 601], ids=["chunks", "two launches"])
+def test_the_sweep_for_displacements(simulator, monkeypatch, dtype, lengths):
+    factor, scale, eps = torch.tensor([0.5, -3.0, 0.1], dtype=torch.float64)
+    on_gpu = SimpleNamespace(device=DEVICE, data_ptr=factor.data_ptr)
+    write = native.write_displacements
+    monkeypatch.setattr(native, "write_displacements", lambda work, _, t: write(work, on_gpu, t))
+    torch.manual_seed(0)
+    sources = [
+        displacement_sweep.Source(
+            shifted(m, i % 4 // 3), *((v, scale, eps), (None, eps, None))[i % 2]
+        )
+        for i, length in enumerate([*lengths, *lengths[:1]])
+        for m, v in [(torch.randn(length, dtype=dtype), torch.randn(length, dtype=dtype).relu())]
+    ]
+    found = displacement_sweep.sweep(sources, factor, "native")
+    torch.testing.assert_close(found, displacement_sweep._formula(sources, factor))
+    assert len(simulator.launches) == (2 if len(lengths) > 600 else 1)

@@ -24,7 +24,7 @@ def parts(monkeypatch):
     """The command's modules. Their plain names must not outlive the test."""
     for folder in (ROOT / "bench", COMMAND):
         monkeypatch.syspath_prepend(folder)
-    names = ("machine", "running", "stages", "targets", "report")
+    names = ("machine", "running", "stages", "targets", "step_targets", "report")
     yield SimpleNamespace(**{name: importlib.import_module(name) for name in names})
     for name in names:
         del sys.modules[name]
@@ -65,6 +65,7 @@ def test_the_rehearsal(tmp_path, parts):
     assert tuple(stage["name"] for stage in report["stages"]) == parts.stages.NAMES
     passed = {stage["name"] for stage in report["stages"] if stage["status"] == "passed"}
     only_on_a_gpu = {"other-tests", "memcheck", "racecheck", "compiled-step", "compiled"}
+    only_on_a_gpu.add("attention")
     assert passed == set(parts.stages.NAMES) - only_on_a_gpu
 
     first = [(row["way"], row["precision"], row["backend"]) for row in report["step"][:4]]
@@ -267,3 +268,18 @@ def test_targets_are_judged_by_their_worst_case(parts, h100, tmp_path):
     assert "| fused-sgd | gpt2 bfloat16 | missed: 3.60 (at most 2.00), lookahead | met: " in text
     assert "NVIDIA H100" in text
     assert read_report(tmp_path)["backends"]["faster"] == "triton"
+
+
+def test_the_hessian_pass_is_judged(parts, h100, tmp_path):
+    def step(way, ratio):
+        info = dict(task="gpt2", precision="bfloat16", way=way, backend="native", time_ratio=ratio)
+        return info | dict(peak_bytes=1, sgd_peak_bytes=1)
+
+    infos = [step("correct", 3.2), step("eighth", 1.4)]
+    infos += [dict(attention="fast", time_ratio=0.19), dict(attention="slow", time_ratio=0.21)]
+    benchmarks = [dict(extra_info=info, stats=dict(median=1, rounds=1)) for info in infos]
+    result = parts.running.Result("step", parts.running.Status.PASSED, 1, [], benchmarks)
+    text = parts.report.write(tmp_path, h100, [result])
+    outcomes = [verdict["outcome"] for verdict in read_report(tmp_path)["hessian_targets"]]
+    assert outcomes == ["met", "not measured", "missed", "not measured", "met", "missed"]
+    assert "| eighth on gpt2, to a plain step | 1.40 | 1.30 | missed |" in text

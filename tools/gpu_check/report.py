@@ -8,6 +8,7 @@ from pathlib import Path
 
 import profile_report
 import step_report
+import step_targets
 import targets
 import update_report
 from machine import Machine
@@ -28,6 +29,7 @@ def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
     rows = list(latest.values())
     backends = FUSED["cuda" if machine.gpu else "cpu"]
     verdicts = targets.judge(rows, backends, *workloads(machine))
+    pass_verdicts = step_targets.judge(steps, benchmarks)
     ratio = targets.triton_over_native(rows)
     faster = None if ratio is None else "native" if ratio >= 1 else "triton"
 
@@ -35,6 +37,7 @@ def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
         "machine": asdict(machine),
         "stages": list(map(asdict, results)),
         "targets": list(map(asdict, verdicts)),
+        "hessian_targets": [v._asdict() | {"outcome": v.outcome} for v in pass_verdicts],
         "backends": {"auto_prefers": backends[0], "faster": faster, "triton_over_native": ratio},
         "update": list(map(asdict, rows)),
         "step": list(map(asdict, steps)),
@@ -48,6 +51,8 @@ def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
     summary = [*_machine(machine), *_stages(results)]
     if steps:
         summary += ["## The whole step", PRECISION_NOTE, step_report.table(steps)]
+    if any(verdict.ratio for verdict in pass_verdicts):
+        summary += _hessian_targets(pass_verdicts)
     details = ["## The step by kernel", profile_report.table(profiles)] if profiles else []
     if rows:
         details += [*_targets(verdicts), "## Backends"]
@@ -76,6 +81,14 @@ def _stages(results: Sequence[Result]) -> list[str]:
     rows = [(result.name, result.status.value, f"{result.seconds:.0f}") for result in results]
     notes = ["\n".join([f"{r.name}:", "```", *r.notes, "```"]) for r in results if r.notes]
     return ["## Stages", _table(("stage", "outcome", "seconds"), rows), *notes]
+
+
+def _hessian_targets(verdicts: Sequence[step_targets.Verdict]) -> list[str]:
+    rows = [
+        (v.subject, "" if v.ratio is None else f"{v.ratio:.2f}", f"{v.bound:.2f}", v.outcome)
+        for v in verdicts
+    ]
+    return ["## The Hessian pass's targets", _table(("time of", "ratio", "at most", ""), rows)]
 
 
 def _targets(verdicts: Sequence[targets.Verdict]) -> list[str]:

@@ -16,6 +16,7 @@ NAMES = (
     "build",
     "step",
     "profile",
+    "attention",
     "native-tests",
     "other-tests",
     "trainers",
@@ -45,15 +46,19 @@ def plan(machine: Machine, checkout: Path) -> list[Stage]:
         files = ["tests/update/gpu"]  # the native backend's tests that have a CPU form
     kernel_tests = [*files, *_workers(machine), "--continue-on-collection-errors"]
     eager_rivals = [name for name in RIVALS if name != "compiled-foreach"]
-    main_ways = "sgd,correct,quarter,lookahead"
+    main_ways = "sgd,correct,quarter,lookahead,eighth"
     return [
         _build(machine),
-        _steps("step", 45, machine, "gpt2", "-k", "not compiled"),
+        _steps("step", 60, machine, "gpt2", "-k", "not compiled"),
         _steps("profile", 30, machine, "gpt2", file="bench/test_profile.py"),
+        _benchmark(
+            "attention", 20, machine, "bench/test_attention_derivative.py", obstacle=gpu_only
+        ),
         # A kernel that faults spoils its process, so the two backends are tested apart.
         replace(_tests("native-tests", 45, machine, *kernel_tests, "-k", "native"), after="build"),
         replace(
-            _tests("other-tests", 70, machine, *kernel_tests, "-k", "not native"), obstacle=gpu_only
+            _tests("other-tests", 110, machine, *kernel_tests, "-k", "not native"),
+            obstacle=gpu_only,
         ),
         _tests("trainers", 35, machine, OWN_STAGE["trainers"]),
         _tests("nccl", 25, machine, OWN_STAGE["nccl"]),
@@ -131,10 +136,12 @@ def _sanitizer(tool: str, seconds: float, machine: Machine) -> Stage:
     )
 
 
-def _benchmark(name: str, seconds: float, machine: Machine, *arguments: str) -> Stage:
+def _benchmark(
+    name: str, seconds: float, machine: Machine, *arguments: str, obstacle: str | None = None
+) -> Stage:
     device = "cuda" if machine.gpu else "cpu"
     command = [*PYTEST, *arguments, f"--device={device}", f"--benchmark-json={BENCHMARK_FILE}"]
-    return Stage(name, seconds, command, WIDE, ("pytest", "pytest-benchmark"))
+    return Stage(name, seconds, command, WIDE, ("pytest", "pytest-benchmark"), obstacle=obstacle)
 
 
 def workloads(machine: Machine) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from sgdhess_fused.devices import autocast_disabled
 from sgdhess_fused.hessian.checkpoint.replay import Replay, TensorTree
 from sgdhess_fused.hessian.derivatives.entries import Gradients, refuse_third_derivative
-from sgdhess_fused.hessian.gradients import autocast_disabled, differentiable_gradients
+from sgdhess_fused.hessian.gradients import differentiable_gradients
 
 Result = TypeVar("Result")
 

@@ -11,12 +11,15 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sgdhess_fused.devices import autocast_disabled
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
 from sgdhess_fused.hessian import forward_state
 from sgdhess_fused.hessian.context import twice_differentiable
 from sgdhess_fused.hessian.derivatives import attention, embedding, registry
+from sgdhess_fused.hessian.derivatives.fused import dropout
+from sgdhess_fused.hessian.derivatives.fused.route import takes_kernels
 from sgdhess_fused.hessian.derivatives.graph import Graph
-from sgdhess_fused.hessian.gradients import autocast_disabled, differentiable_gradients
+from sgdhess_fused.hessian.gradients import differentiable_gradients
 from sgdhess_fused.hessian.product import Tensors, product
 from sgdhess_fused.torch_private import node_types
 from sgdhess_fused.torch_private.compile import (
@@ -29,8 +32,8 @@ from sgdhess_fused.torch_private.compile import (
 )
 
 UNCOMPILED = "optimizer.correct(loss_fn(model, *batch))"
-# Up to this many keys, attention is faster as plain operators that the compiler fuses. Beyond, it
-# stays on the fused kernel, whose memory is linear in length.
+# Up to this many keys, plain operators that the compiler fuses are faster than attention's tile
+# loop. Beyond, it stays on the fused kernel, whose memory is linear in length.
 LONGEST_PLAIN_ATTENTION = 256
 
 
@@ -65,7 +68,7 @@ class Outputs(NamedTuple):
 class GraphFacts:
     leaves: list[int]  # the inputs that the loss has a gradient for
     attached: list[int]  # the outputs that would need a gradient
-    has_long_attention: bool = False
+    keeps_attention_fused: bool = False
     singular_operators: Sequence[str] = ()
 
 
@@ -103,7 +106,7 @@ class LossGraph:
 
         def look(*fakes: Tensor) -> None:
             outputs = self._outputs(fakes, fused_attention=True)
-            graph = Graph([outputs[self.loss_index]])
+            graph = Graph([loss := outputs[self.loss_index]])
             if graph.has_float16:
                 refuse(
                     "float16: its gradients would underflow, as they are computed before the loss "
@@ -117,8 +120,8 @@ class LossGraph:
             facts.leaves.extend(i for i, t in enumerate(fakes) if id(t) in found)
             facts.attached.extend(i for i, t in enumerate(outputs) if t.requires_grad)
             facts.singular_operators = registry.singular_operators(graph)
-            facts.has_long_attention = any(
-                attention.key_count(node) > LONGEST_PLAIN_ATTENTION
+            facts.keeps_attention_fused = bool(graph.of_type(dropout.NODE)) or any(
+                attention.key_count(node) > LONGEST_PLAIN_ATTENTION or takes_kernels(loss.device)
                 for name in node_types.ATTENTION
                 for node in graph.of_type(name)
             )
@@ -137,7 +140,7 @@ class LossGraph:
         present: list[list[bool]] = []
 
         def whole(*arguments: Tensor) -> list[Tensor]:
-            outputs = self._outputs(arguments[:count], self.facts.has_long_attention)
+            outputs = self._outputs(arguments[:count], self.facts.keeps_attention_fused)
             leaves = [arguments[i] for i in self.facts.leaves]
             loss = outputs[self.loss_index]
             parts = [outputs, *_derivatives(wanted, loss, leaves, places, arguments[count:])]

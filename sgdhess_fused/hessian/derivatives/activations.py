@@ -46,6 +46,31 @@ def log_softmax(y_grad: Tensor, dot: Tangents, wanted: Wanted, y: Tensor, dim: i
     return Derivatives(y_dot, weighted.mul_(-y_grad.sum(dim, keepdim=True, dtype=weighted.dtype)))
 
 
+def softmax(y_grad: Tensor, dot: Tangents, wanted: Wanted, y: Tensor, dim: int) -> Derivatives:
+    """The gradient is y·(δ − Σ y·δ), and its derivative goes to y likewise."""
+    assert dot.x is not None
+    y, y_grad, dim = widened(y), widened(y_grad), signed(dim)
+    x_dot_mean, y_grad_mean = ((y * v).sum(dim, keepdim=True) for v in (dot.x, y_grad))
+    y_share = (y_grad - y_grad_mean).mul_(dot.x).addcmul_(y_grad, x_dot_mean, value=-1)
+    return Derivatives((dot.x - x_dot_mean).mul_(y), y_share)
+
+
+def nll_loss(
+    y_grad: Tensor,
+    dot: Tangents,
+    wanted: Wanted,
+    x: Tensor,
+    target: Tensor,
+    class_weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+) -> Derivatives:
+    """It is linear in x. autograd would write out zeros as large as the logits, and add them."""
+    if not wanted.y:
+        return Derivatives(None)
+    return Derivatives(aten.nll_loss(dot.x, target, class_weight, reduction, signed(ignore_index)))
+
+
 def hardsigmoid_gradients(node: Node, grads: Gradients, output_grad: Tensor) -> Gradients:
     """Recompute them: torch's have no derivative."""
     (x,) = saved(node, "self")

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from sgdhess_fused.hessian.derivatives import attention_maths, refusals
+from sgdhess_fused.devices import autocast_disabled
+from sgdhess_fused.hessian.derivatives import fused, refusals
 from sgdhess_fused.hessian.derivatives.attention_maths import Settings
 from sgdhess_fused.hessian.derivatives.entries import Gradients, refuse_third_derivative
 from sgdhess_fused.torch_private import node_types
 from sgdhess_fused.torch_private.autograd import node_type, saved
-from sgdhess_fused.torch_private.compile import is_fake
 
 
 def key_count(node: Node) -> int:
@@ -87,15 +87,8 @@ class _AttentionGradients(torch.autograd.Function):
         ]
         # Only the memory-efficient kernel gives the bias a gradient.
         tangents.append(incoming[3] if len(incoming) == 4 else None)
-        scale, causal_offset = ctx.settings
-        maths = attention_maths.operator if is_fake(output) else attention_maths.second_derivative
-        with torch.autocast(output.device.type, enabled=False):
-            found = maths(
-                [*inputs, *tangents],
-                output,
-                output_grad,
-                scale,
-                causal_offset,
-                ctx.needs_input_grad[4],
+        with autocast_disabled([output]):
+            found = fused.ATTENTION(
+                [*inputs, *tangents], output, output_grad, *ctx.settings, ctx.needs_input_grad[4]
             )
         return *found, *[None] * (len(ctx.needs_input_grad) - len(found))

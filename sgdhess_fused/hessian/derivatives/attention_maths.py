@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sgdhess_fused.torch_private.autograd import softmax_tangent
+from sgdhess_fused.operators import operator
+from sgdhess_fused.torch_private.autograd import safe_softmax, softmax_tangent
+from sgdhess_fused.torch_private.compile import is_fake
 
 # Scores in a tile. A CPU wants them in its cache; an accelerator wants few, large launches.
 # On a CPU, sizes from 2¹⁸ to 2²¹ were equally fast.
@@ -41,7 +43,7 @@ class Settings(NamedTuple):
     causal_offset: int | None
 
 
-def second_derivative(
+def attention_second_derivative(
     operands: Sequence[Tensor | None],
     output: Tensor,
     output_grad: Tensor,
@@ -79,17 +81,47 @@ def second_derivative(
     return [output_dot, *(grad for grad in grads_dot if grad is not None)]
 
 
-# The same as one operator, so that a trace does not unroll its tiles.
-operator = torch.library.custom_op(
-    "sgdhess_fused::attention_second_derivative", second_derivative, mutates_args=()
-)
+def tile_loop(operands: Sequence[Tensor | None], output: Tensor, *rest: Any) -> list[Tensor]:
+    """A trace takes the above as one operator, so as not to unroll its tiles."""
+    function = _as_one_operator if is_fake(output) else attention_second_derivative
+    return function(operands, output, *rest)
 
 
-@operator.register_fake
-def _(operands: Sequence[Tensor], output: Tensor, output_grad: Tensor, *rest: Any) -> list[Tensor]:
+def whole_attention(
+    inputs: Sequence[Tensor],
+    bias: Tensor | None,
+    scale: float,
+    offset: int,
+    factors: Tensor | float = 1.0,
+) -> Tensor:
+    """O from all the scores at once, in float64, for small checks. `factors` are dropout's."""
+    query, key, value = inputs
+    group = query.shape[1] // key.shape[1]
+    k, v = (tensor.double().repeat_interleave(group, 1) for tensor in (key, value))
+    scores = scale * query.double() @ k.mT + (0 if bias is None else bias)
+    scores = scores + torch.full_like(scores[0, 0], -torch.inf).triu(offset + 1)
+    return ((safe_softmax(scores, -1) * factors) @ v).to(query.dtype)
+
+
+def visible_scores(query: Tensor, key: Tensor, causal_offset: int | None) -> int:
+    """How many pairs of a query and a key a causal mask leaves, over all samples and heads."""
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
+    offset = keys if causal_offset is None else causal_offset
+    return batch * heads * sum(min(max(i + offset + 1, 0), keys) for i in range(queries))
+
+
+def _flops(operands: Sequence[Tensor], *rest: Any) -> int:
+    query, key, value = operands[:3]
+    return 2 * visible_scores(query, key, rest[3]) * (7 * key.shape[3] + 5 * value.shape[3])
+
+
+def _fake(operands: Sequence[Tensor], _: Tensor, output_grad: Tensor, *rest: Any) -> list[Tensor]:
     (query, key, value), for_bias = operands[:3], rest[-1]
     results = [torch.empty_like(tensor) for tensor in (output_grad, query, key, value)]
     return [*results, query.new_empty(*query.shape[:3], key.shape[2])] if for_bias else results
+
+
+_as_one_operator = operator(_flops, _fake)(attention_second_derivative)
 
 
 def _tile_shape(

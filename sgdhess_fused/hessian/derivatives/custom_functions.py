@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
-from sgdhess_fused.hessian.derivatives import function_probe
+from sgdhess_fused.hessian.derivatives import function_probe, linear_loss
 from sgdhess_fused.hessian.derivatives.entries import Gradients
 from sgdhess_fused.hessian.derivatives.refusals import REWRITE
 from sgdhess_fused.torch_private import functions
@@ -29,6 +29,10 @@ _REMEDY = (
     "use `lookahead=True`, which needs no second derivative."
 )
 _CALL, _RECORD = "_sgdhess_call", "_sgdhess_record"
+_OUR_OPERATORS = {
+    functions.function_name_of_operator(operator)
+    for operator in (linear_loss.linear_losses, linear_loss.linear_loss_gradients)
+}
 Reference = Callable[..., Any]
 
 
@@ -82,7 +86,8 @@ def call_of(node: Any) -> Call | None:
 
 
 def is_ours(node: Node) -> bool:
-    return functions.function_of(node).__module__.startswith("sgdhess_fused.")
+    function = functions.function_of(node)
+    return function.__module__.startswith("sgdhess_fused.") or function.__name__ in _OUR_OPERATORS
 
 
 def arguments_for_reference(node: Node) -> Arguments | None:

@@ -126,12 +126,17 @@ class GraphRefusal:
 
 @dataclass(frozen=True, eq=False)
 class Fast:
-    """Equal to autograd's own second derivative, for less work. `fast_path` puts it in place."""
+    """Equal to autograd's own second derivative, for less work. `fast_path` puts it in place.
+
+    A `formula` from `fused/` is a Triton kernel on a GPU, and a plain formula elsewhere.
+    """
 
     layer: node_types.Layer
     formula: Formula
     covers: Callable[..., bool] = lambda *_: True  # takes the node's saved tensors and options
     ignores_weight_grad: bool = False  # so the first backward need not compute it
+    # torch leaves its fused backward kernel for small operators whenever it records a graph.
+    hides_grad_mode: bool = False
 
 
 def refuse_create_graph(reason: str) -> BackwardRefusal:

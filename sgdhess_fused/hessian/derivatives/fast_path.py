@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from sgdhess_fused.devices import autocast_disabled
 from sgdhess_fused.hessian.derivatives import registry
 from sgdhess_fused.hessian.derivatives.entries import Fast, Gradients, refuse_third_derivative
 from sgdhess_fused.hessian.derivatives.formula import Tangents, Wanted, is_ordinary
@@ -43,6 +44,8 @@ def gradients(
     with contextlib.ExitStack() as hooks:
         for node, fast in formulas.items():
             hook = functools.partial(_attach_formula, node, fast, weights.get(node), found)
+            if fast.hides_grad_mode:
+                hooks.enter_context(node.register_prehook(functools.partial(_hide, node, fast)))
             hooks.enter_context(node.register_hook(hook))
         grads = torch.autograd.grad(
             graph.outputs, asked, seed, create_graph=True, allow_unused=True
@@ -53,10 +56,24 @@ def gradients(
 
 def _saved_if_covered(node: Node, fast: Fast) -> _Saved | None:
     tensors = saved_directly(node, fast.layer.tensors)
-    if tensors is None or not all(t is None or is_ordinary(t) for t in tensors):
+    if tensors is None or not all(t is None or is_ordinary(t, or_indices=True) for t in tensors):
         return None
     options = saved_options(node, fast.layer.options)
     return _Saved(tensors, options) if fast.covers(*tensors, *options) else None
+
+
+def _saved_if_served(node: Node, fast: Fast, incoming: Gradients) -> _Saved | None:
+    """A norm's statistics get a gradient too if the loss holds one that was taken through it."""
+    y_grad, *others = incoming
+    if y_grad is None or not is_ordinary(y_grad) or any(grad is not None for grad in others):
+        return None
+    return _saved_if_covered(node, fast)
+
+
+def _hide(node: Node, fast: Fast, incoming: Gradients) -> None:
+    """Grad mode is off for this node alone, until `_attach_formula` runs."""
+    if _saved_if_served(node, fast, incoming):
+        torch.set_grad_enabled(False)
 
 
 def _attach_formula(
@@ -68,13 +85,15 @@ def _attach_formula(
     incoming: Gradients,
 ) -> Gradients | None:
     """A `skipped` weight's gradient goes into `found`, as autograd was not asked for it."""
+    if fast.hides_grad_mode:
+        torch.set_grad_enabled(True)
     y_grad = incoming[0]
     if y_grad is None:
         if skipped is not None:
             found[id(skipped.param)] = None
         return None
-    saved = _saved_if_covered(node, fast)
-    if saved is None or (skipped is None and not is_ordinary(y_grad)):
+    saved = _saved_if_covered(node, fast) if skipped else _saved_if_served(node, fast, incoming)
+    if saved is None:
         return None
     slots = fast.layer.slots
     ordered = [grads[slot] for slot in slots]
@@ -114,8 +133,9 @@ class _LayerGradients(torch.autograd.Function):
             dot = dot._replace(x=dot.x.to(tensors[0].dtype))
         if dot.bias is not None and tensors[1] is not None:
             dot = dot._replace(bias=dot.bias.to(tensors[1].dtype))
-        wanted = Wanted(*ctx.needs_input_grad[2:4])
-        with torch.autocast(y_grad.device.type, enabled=False):
+        for_y, for_x, for_weight = [*ctx.needs_input_grad, False][1:4]
+        wanted = Wanted(for_x, for_weight, for_y)
+        with autocast_disabled([y_grad]):
             found = ctx.formula(_materialized(y_grad), dot, wanted, *tensors, *ctx.options)
         return (None, *found, *nothing)[: len(nothing)]
 

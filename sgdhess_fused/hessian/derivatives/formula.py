@@ -29,6 +29,7 @@ class Wanted(NamedTuple):
 
     x: bool
     weight: bool = False
+    y: bool = True  # ẏ
 
 
 class Derivatives(NamedTuple):
@@ -51,11 +52,13 @@ def like(result: Tensor, grad: Tensor) -> Tensor:
     return (result if grad.is_complex() else result.real).sum_to_size(grad.shape).to(grad)
 
 
-def is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor, or_indices: bool = False) -> bool:
     return (
         (type(tensor) in PLAIN_TYPES or is_fake(tensor))
         and tensor.layout == torch.strided
-        and tensor.is_floating_point()
+        and (
+            tensor.is_floating_point() or (or_indices and tensor.dtype in (torch.int64, torch.bool))
+        )
         and not tensor.is_nested
         and tensor.numel() > 0
     )

@@ -1,6 +1,7 @@
-"""BatchNorm, LayerNorm and weight_norm.
+"""BatchNorm, LayerNorm, RMSNorm and weight_norm.
 
-The first two are y = γ·n + β, where n = (x − mean x)·r and r = 1/√(variance + ε).
+The first two are y = γ·n + β, where n = (x − mean x)·r and r = 1/√(variance + ε). RMSNorm is the
+same with 0 for every mean of a single factor.
 
 With P(v) = r·(v − mean v − n·mean(n·v)), which is what their backward kernels compute,
 
@@ -82,17 +83,22 @@ def layer_norm(
     wanted: Wanted,
     x: Tensor,
     weight: Tensor | None,
-    mean: Tensor,
+    mean: Tensor | None,
     r: Tensor,
     normalized_shape: Sequence[int],
 ) -> Derivatives:
+    """Without a `mean`, RMSNorm."""
     shape, width = x.shape, math.prod(normalized_shape)
     x, y_grad = (widened(t).reshape(-1, width) for t in (x, y_grad))
-    mean, r = (t.to(x.dtype).reshape(-1, 1) for t in (mean, r))
+    r = r.to(x.dtype).reshape(-1, 1)
+    mean = None if mean is None else mean.to(x.dtype).reshape(-1, 1)
+    n = x * r if mean is None else (x - mean).mul_(r)
     weight = x.new_ones(width) if weight is None else weight.to(x.dtype).reshape(width)
     x_dot, weight_dot, bias_dot = _filled(dot, x, weight)
 
     def project(v: Tensor) -> Tensor:
+        if mean is None:
+            return torch.addcmul(v, n, (n * v).mean(1, keepdim=True), value=-1).mul_(r)
         return aten.native_layer_norm_backward(
             v, x, [width], mean, r, None, None, [True, False, False]
         )[0]
@@ -100,7 +106,7 @@ def layer_norm(
     def minus_r_mean(v: Tensor) -> Tensor:
         return v.sum(1, keepdim=True).mul_(r).div_(-width)
 
-    n, n_dot = (x - mean).mul_(r), project(x_dot)
+    n_dot = project(x_dot)
     y_dot = torch.addcmul(bias_dot, n, weight_dot).addcmul_(n_dot, weight)
     scratch = y_grad * n_dot
     weight_grad_dot = scratch.sum(0).view(normalized_shape) if wanted.weight else None

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from sgdhess_fused.hessian.derivatives.custom_functions import REFUSED_GRADIENT
 from sgdhess_fused.hessian.derivatives.registry import OTHER_FUNCTIONS
 from sgdhess_fused.torch_private import node_types
-from sgdhess_fused.torch_private.autograd import aten, weight_norm
+from sgdhess_fused.torch_private.autograd import aten, safe_softmax, weight_norm
 from sgdhess_fused.torch_private.features import gamma_sample
 
 
@@ -129,6 +129,14 @@ CASES = [
     Case("silu", (node_types.SILU.name,), functional.silu),
     Case("relu", (node_types.RELU.name,), functional.relu),
     Case("log_softmax", (node_types.LOG_SOFTMAX.name,), lambda x: x.log_softmax(-1)),
+    Case("softmax", (node_types.SOFTMAX.name,), lambda x: x.softmax(-1)),
+    Case("attention's softmax", (node_types.SAFE_SOFTMAX.name,), lambda x: safe_softmax(x, -1)),
+    Case(
+        "nll_loss",
+        (node_types.NLL_LOSS.name,),
+        lambda x: functional.nll_loss(x, _indices()[0], reduction="none"),
+        ((2, 3),),
+    ),
     Case(
         "scaled_dot_product_attention",
         ("ScaledDotProductFlashAttentionForCpuBackward0",),

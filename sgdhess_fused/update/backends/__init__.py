@@ -1,7 +1,7 @@
 """The backends and the choice among them.
 
 A backend is a module with `why_unavailable(device)`, which returns None where it can run, and
-a `Runner` (see `plan.Runner`).
+a `Runner` (see `plan.Runner`). A fused one has `write_displacements` too.
 """
 
 import functools

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from array import array
 
 import torch
 from torch import Tensor
@@ -51,6 +52,18 @@ def step_record(sweep: Sweep, step: Step, plan: Plan, inputs: Tensor) -> bytes:
     addresses = plan.scalars.values.data_ptr(), inputs.data_ptr()
     flags = step.grad_is_corrected, step.lookahead, step.skip_nonfinite
     return STEP_RECORD.pack(*addresses, step.rule.kernel, sweep, *flags, step.max_norm)
+
+
+def write_displacements(records: array, factor: Tensor, dtype: torch.dtype) -> None:
+    module, device = extension.load().module, factor.device
+    work = records, factor.data_ptr(), dtype == torch.float64
+    if device.type == "cpu":
+        module.displacements_cpu(*work, instruction_set(), torch.get_num_threads())
+        return
+    with torch.cuda.device(device):
+        module.displacements_cuda(
+            *work, device.index, torch.cuda.current_stream(device).cuda_stream
+        )
 
 
 class Runner(FusedRunner):

@@ -1,77 +1,40 @@
 """The Triton kernels of kernels/update/: no nvcc needed, and the only fused path on ROCm."""
 
 import functools
-import os
-import shutil
-import sysconfig
+import itertools
+from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from sgdhess_fused import devices
+from sgdhess_fused.triton_support import why_unavailable
 from sgdhess_fused.update.atomic import call_once, signals_held
 from sgdhess_fused.update.backends.fused import FusedRunner, Sweep, sweeps_of
+from sgdhess_fused.update.backends.table import CHUNK
 from sgdhess_fused.update.backends.triton_table import Layout, Workspace
 from sgdhess_fused.update.plan import Plan, Step
 
-LEAST_VERSION = (3, 6)
-LEAST_CAPABILITY = (8, 0)
+__all__ = ["Runner", "why_unavailable", "write_displacements"]
 
 
-def why_unavailable(device: torch.device) -> str | None:
-    if device.type not in ("cpu", "cuda"):
-        return "it has kernels for NVIDIA and AMD GPUs only"
-    try:
-        import triton
-        import triton.language as tl
-    except ImportError as error:
-        return f"Triton does not import ({error}); torch's CUDA and ROCm builds for Linux bring it"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < LEAST_VERSION:
-        return f"it needs Triton 3.6 or later, and this is {triton.__version__}"
+def write_displacements(records: array, factor: Tensor, dtype: torch.dtype) -> None:
+    from sgdhess_fused.update.backends import triton_launch  # imports Triton
 
-    # Triton's own library functions took one form or the other when they were imported.
-    interpreted = not isinstance(tl.sum, triton.JITFunction)
-    if interpreted != triton.knobs.runtime.interpret:
-        return (
-            "TRITON_INTERPRET changed after Triton was imported, which building any torch "
-            "optimizer does; set it before Python starts"
-        )
-    if device.type == "cpu":
-        return None if interpreted else "CPU tensors need Triton's interpreter (TRITON_INTERPRET=1)"
-    if not torch.cuda.is_available():
-        return "torch finds no GPU"
-    if interpreted:
-        return "Triton's interpreter cannot follow GPU addresses; unset TRITON_INTERPRET"
-    return _why_gpu_unavailable(
-        torch.cuda.current_device() if device.index is None else device.index
-    )
-
-
-@functools.cache
-def _why_gpu_unavailable(index: int) -> str | None:
-    from triton.runtime import driver
-
-    if not torch.version.hip and torch.cuda.get_device_capability(index) < LEAST_CAPABILITY:
-        name = torch.cuda.get_device_name(index)
-        return f"Triton needs compute capability 8.0 or later, which the {name} lacks"
-    try:
-        with torch.cuda.device(index):
-            driver.active.get_current_target()  # builds Triton's launcher
-    except Exception as error:
-        return _why_toolchain_unavailable() or f"Triton cannot reach the GPU's driver ({error})"
-    return None
-
-
-def _why_toolchain_unavailable() -> str | None:
-    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    if not any(map(shutil.which, compilers)):
-        return f"Triton needs a C compiler for its launcher and finds no {' or '.join(compilers)}"
-    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
-        return "Triton needs Python.h for its launcher; install Python's headers (python3-dev)"
-    return None
+    device, page_words = factor.device, triton_launch.SIZES.page_words
+    chunks = (-(-numel // CHUNK) for numel in records[5::6])
+    *first_chunks, programs = itertools.accumulate(chunks, initial=0)
+    words = array("q", first_chunks) + records
+    words.extend([0] * (-len(words) % page_words))
+    table, stream = factor.new_empty(len(words), dtype=torch.int64), _current_stream(device)[0]
+    upload = triton_launch.upload().launcher(device, 1)
+    write = triton_launch.displacement(dtype).launcher(device, programs)
+    with _on(device):
+        for start in range(0, len(words), page_words):
+            upload(table, start, tuple(words[start : start + page_words]), stream=stream)
+        write(table, factor, len(first_chunks), stream=stream)
 
 
 class Runner(FusedRunner):
@@ -91,7 +54,7 @@ class Runner(FusedRunner):
 
     def bind(self, step: Step) -> None:
         super().bind(step)
-        with self._on_device():
+        with _on(self.plan.device):
             self._compile(step)
             self._workspace = self._choose_workspace()
             self._workspace.hold(self._layout.words(step), self._upload)
@@ -101,15 +64,11 @@ class Runner(FusedRunner):
         buffers = workspace.table, self.plan.scalars.values, inputs, workspace.chunk_sums
         shape = layout.columns_at, layout.height
         # Triton launches from Python, where an interrupt would not tell whether the kernel ran.
-        with self._on_device(), nullcontext() if sweep is Sweep.MEASURE else signals_held():
+        with _on(self.plan.device), nullcontext() if sweep is Sweep.MEASURE else signals_held():
             for span, launch in zip(layout.spans, self._launchers[sweep], strict=True):
                 on_stream = functools.partial(launch, stream=workspace.stream)
                 arguments = *buffers, *shape, span.begin, span.end
                 call_once(self.launched, (int(sweep), span.begin), on_stream, *arguments)
-
-    def _on_device(self) -> AbstractContextManager[object]:
-        device = self.plan.device
-        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
     def _compile(self, step: Step) -> None:
         """Load all of the step's kernels before any runs, so that a failure leaves no half step."""
@@ -134,6 +93,10 @@ class Runner(FusedRunner):
         if self._kept is None or self._kept.stream != stream:
             self._kept = Workspace(self._layout, device, stream)
         return self._kept
+
+
+def _on(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _current_stream(device: torch.device) -> tuple[int, bool]:

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
+from sgdhess_fused.kernels.hessian.displacement import displacement_kernel
 from sgdhess_fused.kernels.update.sweep import sweep_kernel
 from sgdhess_fused.kernels.update.upload import upload_kernel
 from sgdhess_fused.update.backends.fused import Sweep
@@ -80,6 +81,12 @@ def sweep(sweep: Sweep, rule: RuleKernel, format: Format, nesterov: bool) -> Ker
     tile = SIZES.tile_bytes * 8 // real.primitive_bitwidth
     types = ("*i64", "*fp64", "*fp64", "*fp64", "i32", "i32", "i32", "i32")
     return Kernel(sweep_kernel, types, (int(sweep), int(rule), nesterov, weight, grad, real, tile))
+
+
+def displacement(dtype: torch.dtype) -> Kernel:
+    real = tl.float64 if dtype == torch.float64 else tl.float32
+    constants = real, SIZES.tile_bytes // dtype.itemsize
+    return Kernel(displacement_kernel, ("*i64", "*fp64", "i32"), constants)
 
 
 def upload() -> Kernel:

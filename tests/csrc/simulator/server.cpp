@@ -13,7 +13,7 @@ using namespace sgdhess;
 
 namespace {
 
-enum class Request : int64_t { problem, scratch_bytes, upload, sweep };
+enum class Request : int64_t { problem, scratch_bytes, upload, sweep, displacements };
 
 struct Allocation {
   char* start;
@@ -61,21 +61,33 @@ std::vector<Allocation> upload() {
   return allocations;
 }
 
-void sweep(const std::vector<Allocation>& allocations) {
+void queue_sweep() {
+  const auto step = receive<Step>();
+  const auto groups = receive_all<Group>();
+  const auto tensors = receive_all<Tensor>();
+  const auto scratch = receive<Scratch*>();
+  const auto device = receive<int64_t>();
+  const auto stream = receive<void*>();
+  sweep_cuda({step, groups.data(), tensors.data(), int64_t(tensors.size())}, scratch, device, stream);
+}
+
+void queue_displacements() {
+  const auto tensors = receive_all<Displacement>();
+  const auto factor = receive<const double*>();
+  const bool is_f64 = receive<int64_t>();
+  const auto device = receive<int64_t>();
+  const auto stream = receive<void*>();
+  displacements_cuda({tensors.data(), int64_t(tensors.size()), factor, is_f64}, device, stream);
+}
+
+// The host's records are gone before any kernel runs.
+void run(void (*queue)(), const std::vector<Allocation>& allocations) {
   const auto schedule = receive<simulator::Schedule>();
   std::string error;
-  {  // The host's records are gone before any kernel runs.
-    const auto step = receive<Step>();
-    const auto groups = receive_all<Group>();
-    const auto tensors = receive_all<Tensor>();
-    const auto scratch = receive<Scratch*>();
-    const auto device = receive<int64_t>();
-    const auto stream = receive<void*>();
-    try {
-      sweep_cuda({step, groups.data(), tensors.data(), int64_t(tensors.size())}, scratch, device, stream);
-    } catch (const std::runtime_error& thrown) {
-      error = thrown.what();
-    }
+  try {
+    queue();
+  } catch (const std::runtime_error& thrown) {
+    error = thrown.what();
   }
   send(simulator::synchronize(schedule));
   send(error);
@@ -92,7 +104,8 @@ int main() {
     switch (receive<Request>()) {
       case Request::problem: send(why_cuda_unavailable(receive<int64_t>())); break;
       case Request::upload: allocations = upload(); break;
-      case Request::sweep: sweep(allocations); break;
+      case Request::sweep: run(queue_sweep, allocations); break;
+      case Request::displacements: run(queue_displacements, allocations); break;
       case Request::scratch_bytes: {
         const auto tensors = receive_all<Tensor>();
         send(std::vector{scratch_bytes(tensors.data(), tensors.size())});

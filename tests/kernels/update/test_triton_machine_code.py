@@ -39,7 +39,8 @@ def variants(target):
         formats = itertools.islice(itertools.cycle(FORMATS), 2 * TARGETS.index(target), None)
         heaviest = ("SINGLE,ADAM", "BF16")
         pairs = dict.fromkeys([*zip(STEPS, formats, strict=False), heaviest])
-    return [f"{target},upload", *(f"{target},{step},{format}" for step, format in pairs)]
+    kernels = "upload", "displacement", *map(",".join, pairs)
+    return [f"{target},{kernel}" for kernel in kernels]
 
 
 @pytest.mark.parametrize("target", TARGETS if ALL_KERNELS else TARGETS[1:])

@@ -1,18 +1,17 @@
 """Compiles Triton kernels as a launch would, and lists what is wrong with their machine code.
 
-Run it without TRITON_INTERPRET. Each argument is TARGET,SWEEP,RULE,FORMAT or TARGET,upload, and
-gets one line of JSON.
+Run it without TRITON_INTERPRET. Each argument is TARGET,SWEEP,RULE,FORMAT, TARGET,upload or
+TARGET,displacement, and gets one line of JSON.
 """
 
 import json
 import math
 import re
-import subprocess
 import sys
-import tempfile
 
-import triton
+import torch
 from triton.backends.compiler import GPUTarget
+from triton_processes import nvidia_resources
 
 from sgdhess_fused.update.backends import triton_launch
 from sgdhess_fused.update.backends.fused import Sweep
@@ -40,17 +39,10 @@ def wide_accesses(sweep, rule, format):
 
 
 def nvidia_facts(compiled):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     ptx = compiled.asm["ptx"]
-    return dict(
+    return nvidia_resources(compiled) | dict(
         loads=len(re.findall(r"ld\.global\.(v4\.b32|v2\.b64)", ptx)),
         stores=len(re.findall(r"st\.global\.(v4\.b32|v2\.b64)", ptx)),
-        registers=int(re.search(r"REG:(\d+)", usage)[1]),
-        spilled=sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups())),
         inexact=re.search(r"\.(approx|full|ftz)\S*\.f32|fma\.rn\.f32", ptx) is not None,
         ordered=re.search(r"atom\.global\.gpu\.acq_rel\.add", ptx) is not None,
     )
@@ -78,6 +70,8 @@ def was_rounded_to_fp32(literal):
 def inspect(target, sweep, rule=None, format=None):
     if sweep == "upload":
         kernel, (loads, stores) = triton_launch.upload(), (0, 0)
+    elif sweep == "displacement":
+        kernel, (loads, stores) = triton_launch.displacement(torch.float32), (4, 2)
     else:
         nesterov = rule == "NESTEROV"
         code = RuleKernel.SGD if nesterov else RuleKernel[rule]
@@ -98,7 +92,7 @@ def inspect(target, sweep, rule=None, format=None):
         "spills": facts["spilled"] > 0,
         "inexact arithmetic": facts["inexact"],
         "fp32 scalars": rounded or (format == "F64" and "arith.truncf" in source),
-        "unordered ticket": sweep != "upload" and not facts["ordered"],
+        "unordered ticket": rule is not None and not facts["ordered"],
     }
     return facts | {"faults": [name for name, failed in checks.items() if failed]}
 

@@ -1,4 +1,4 @@
-"""The backward passes of a step that takes its Hessian term from a quarter of the batch."""
+"""The backward passes of a step that takes its Hessian term from a part of the batch."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,11 @@ from torch import Tensor
 from sgdhess_fused import HessianOptimizer
 
 
-def quarter_backward(
-    optimizer: HessianOptimizer, loss_of: Callable[[slice], Tensor], batch_size: int
+def part_backward(
+    optimizer: HessianOptimizer, loss_of: Callable[[slice], Tensor], batch_size: int, parts: int = 4
 ) -> Tensor:
     """Returns the whole batch's loss. `loss_of(rows)` is the mean loss of those rows."""
-    rows = max(1, batch_size // 4)
+    rows = max(1, batch_size // parts)
     share = rows / batch_size
     loss = optimizer.correct(loss_of(slice(rows)), weight=1 / share) * share
     loss.backward()

@@ -1,0 +1,46 @@
+// Writes factor × d for many tensors in one launch. A block takes one chunk.
+#pragma once
+
+#include "../displacement.h"
+#include "launch.h"
+#include "vector.cuh"
+
+namespace sgdhess {
+
+constexpr int kDisplacementsPerLaunch = 600;
+
+struct DisplacementLaunch {
+  const double* factor;
+  int32_t count;
+  int32_t first_block[kDisplacementsPerLaunch];
+  Displacement tensors[kDisplacementsPerLaunch];
+};
+
+static_assert(sizeof(DisplacementLaunch) <= 32764, "CUDA's limit on kernel arguments");
+
+template <class Real>
+__global__ void __launch_bounds__(kThreads, 4)
+    displacement_kernel(const DisplacementLaunch __grid_constant__ launch) {
+  int low = 0, high = launch.count - 1;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (launch.first_block[middle] <= int(blockIdx.x)) low = middle;
+    else high = middle - 1;
+  }
+  const Displacement d = launch.tensors[low];
+  const Real scale = Real(*d.scale * *launch.factor), eps = d.eps ? Real(*d.eps) : Real(0);
+
+  constexpr int kVectorSize = 16 / sizeof(Real);
+  const int64_t begin = (int64_t(blockIdx.x) - launch.first_block[low]) * kChunk;
+  const int length = int(d.numel - begin < kChunk ? d.numel - begin : kChunk);
+  const bool aligned =
+      (uintptr_t(d.result) | uintptr_t(d.direction) | uintptr_t(d.variance)) % 16 == 0;
+  const int whole_length = aligned ? length - length % kVectorSize : 0;
+  int at = int(threadIdx.x) * kVectorSize;
+  for (; at < whole_length; at += kThreads * kVectorSize)
+    write_displacement(CudaIo<Real, kVectorSize, true>{begin + at, kVectorSize}, d, scale, eps);
+  for (; at < length; at += kThreads * kVectorSize)
+    write_displacement(CudaIo<Real, kVectorSize, false>{begin + at, length - at}, d, scale, eps);
+}
+
+}  // namespace sgdhess

@@ -1,0 +1,39 @@
+// The sweep that writes factor × d, for the CPU and the GPU alike. element.h describes `Io`.
+#pragma once
+
+#include "layout.h"
+
+namespace sgdhess {
+
+// One parameter, as update/displacement_sweep.py packs it. The buffers share one element order.
+struct Displacement {
+  void* result;
+  const void* direction;  // or Adam's m
+  const void* variance;   // Adam's v, or null
+  const double* scale;
+  const double* eps;  // null without a variance
+  int64_t numel;
+};
+
+// Of one dtype, in host memory.
+struct Displacements {
+  const Displacement* tensors;
+  int64_t count;
+  const double* factor;
+  bool is_f64;
+};
+
+template <class Real, class Io>
+SGDHESS_INLINE void write_displacement(const Io& io, const Displacement& d, Real scale, Real eps) {
+  using Value = typename Io::Value;
+  const auto m_bits = io.load(static_cast<const Real*>(d.direction), true);
+  const auto v_bits = io.load(static_cast<const Real*>(d.variance), d.variance != nullptr);
+  Value direction = Io::widen(m_bits);
+  if (d.variance) {
+    const Value v = Io::widen(v_bits);
+    direction = Io::where_equal(v, Value{}, Value{}, direction / (Io::sqrt(v) + eps));
+  }
+  io.store(static_cast<Real*>(d.result), Io::template narrow<Real>(scale * direction));
+}
+
+}  // namespace sgdhess

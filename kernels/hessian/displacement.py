@@ -1,0 +1,56 @@
+"""Writes factor × d for many tensors in one launch, as csrc/displacement.h does."""
+
+import triton
+import triton.language as tl
+
+from sgdhess_fused.kernels.device_function import device_function
+from sgdhess_fused.kernels.update.chunk import CHUNK, pointers
+from sgdhess_fused.kernels.update.sweep import position_of
+from sgdhess_fused.kernels.update.tile import divide_by_root
+
+# The table has each tensor's first chunk, and then a record for each: `Displacement` in C++.
+RECORD_WORDS = tl.constexpr(6)
+
+
+@device_function
+def write_tile(
+    addresses: tl.tuple,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    TILE: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> None:
+    """WHOLE promises a full tile at 16-byte boundaries."""
+    offsets = tl.arange(0, TILE)
+    inside = tl.full((), 1, tl.int1) if WHOLE else offsets < (stop - start).to(tl.int32)
+    direction = tl.load(pointers(addresses[1], start, offsets, scale.dtype, WHOLE), inside, 0)
+    if addresses[2] != 0:
+        v = tl.load(pointers(addresses[2], start, offsets, scale.dtype, WHOLE), inside, 0)
+        direction = tl.where(v == 0, 0, divide_by_root(direction, v, eps))
+    tl.store(pointers(addresses[0], start, offsets, scale.dtype, WHOLE), scale * direction, inside)
+
+
+@triton.jit
+def displacement_kernel(  # type: ignore[no-untyped-def]
+    table, factor_at, height, REAL: tl.constexpr, TILE: tl.constexpr
+):
+    chunk, height = tl.program_id(0).to(tl.int64), height.to(tl.int64)
+    position = position_of(chunk, table, height * 0, height)
+    record = table + height + position * RECORD_WORDS
+    addresses = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+    scale_at = tl.load(record + 3).to(tl.pointer_type(tl.float64))
+    eps_at = tl.load(record + 4).to(tl.pointer_type(tl.float64))
+    scale = (tl.load(scale_at) * tl.load(factor_at)).to(REAL)
+    eps = tl.load(eps_at, addresses[2] != 0, 0).to(REAL)
+
+    start = (chunk - tl.load(table + position)) * CHUNK
+    stop = tl.minimum(start + CHUNK, tl.load(record + 5))
+    aligned = (addresses[0] | addresses[1] | addresses[2]) & 15 == 0
+    while aligned & (start + TILE <= stop):
+        write_tile(addresses, scale, eps, start, stop, TILE, True)
+        start += TILE
+    while start < stop:
+        write_tile(addresses, scale, eps, start, stop, TILE, False)
+        start += TILE

@@ -1,0 +1,97 @@
+"""Softmax, log-softmax and cross-entropy over rows of any length: one pass sums, one writes."""
+
+import triton
+import triton.language as tl
+
+from sgdhess_fused.kernels.hessian.rows import load, row_sums, rows_of, store
+
+LOWEST = tl.constexpr(-3.0e38)
+
+
+@triton.jit
+def softmax_kernel(  # type: ignore[no-untyped-def]
+    y_at,
+    x_dot_at,
+    y_grad_at,
+    y_dot_at,
+    y_share_at,
+    height,
+    width,
+    LOG: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """x's gradient is a function of y and δ, so its derivative goes to y, as `y_share`."""
+    rows = rows_of(tl.program_id(0), ROWS)
+    moved = tl.zeros((ROWS, COLUMNS), tl.float32)
+    pulled = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, width, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)[None, :]
+        at, inside = rows * width + columns, (rows < height) & (columns < width)
+        y, y_grad = load(y_at, at, inside), load(y_grad_at, at, inside)
+        moved += (tl.exp(y) if LOG else y) * load(x_dot_at, at, inside)
+        pulled += y_grad if LOG else y * y_grad
+    x_dot_mean, y_grad_sum = row_sums(moved), row_sums(pulled)
+
+    for start in range(0, width, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)[None, :]
+        at, inside = rows * width + columns, (rows < height) & (columns < width)
+        y, x_dot = load(y_at, at, inside), load(x_dot_at, at, inside)
+        if LOG:
+            y_dot, y_share = x_dot - x_dot_mean, -y_grad_sum * tl.exp(y) * x_dot
+        else:
+            y_grad = load(y_grad_at, at, inside)
+            y_dot = y * (x_dot - x_dot_mean)
+            y_share = x_dot * (y_grad - y_grad_sum) - y_grad * x_dot_mean
+        store(y_dot_at, at, inside, y_dot)
+        store(y_share_at, at, inside, y_share)
+
+
+@triton.jit
+def cross_entropy_kernel(  # type: ignore[no-untyped-def]
+    z_at,
+    z_dot_at,
+    target_at,
+    loss_grad_at,
+    loss_at,
+    z_grad_at,
+    z_grad_dot_at,
+    height,
+    width,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """From logits z to each row's loss, or with ż to its derivative; and to z's gradients."""
+    rows = rows_of(tl.program_id(0), ROWS)
+    is_row = rows < height
+    target = tl.load(target_at + rows, mask=is_row, other=0)
+    peak = tl.full((ROWS, 1), LOWEST, tl.float32)
+    total = tl.zeros((ROWS, 1), tl.float32)
+    moved = tl.zeros((ROWS, 1), tl.float32)
+    for start in range(0, width, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)[None, :]
+        at, inside = rows * width + columns, is_row & (columns < width)
+        z = tl.where(columns < width, load(z_at, at, inside), -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(z, 1)[:, None])
+        e, fade = tl.exp(z - new_peak), tl.exp(peak - new_peak)
+        peak, total = new_peak, total * fade + row_sums(e)
+        if z_dot_at is not None:
+            moved = moved * fade + row_sums(e * load(z_dot_at, at, inside))
+    z_dot_mean = moved / total
+
+    at_target, is_class = rows * width + target, is_row & (target >= 0) & (target < width)
+    if z_dot_at is None:
+        loss = peak - load(z_at, at_target, is_class) + tl.log(total)
+    else:
+        loss = z_dot_mean - load(z_dot_at, at_target, is_class)
+    store(loss_at, rows, is_row, loss)
+
+    if loss_grad_at is not None:
+        loss_grad = load(loss_grad_at, rows, is_row)
+        for start in range(0, width, COLUMNS):
+            columns = start + tl.arange(0, COLUMNS)[None, :]
+            at, inside = rows * width + columns, is_row & (columns < width)
+            p = tl.exp(load(z_at, at, inside) - peak) * (1 / total)
+            store(z_grad_at, at, inside, loss_grad * tl.where(columns == target, p - 1, p))
+            z_dot = load(z_dot_at, at, inside)
+            store(z_grad_dot_at, at, inside, loss_grad * p * (z_dot - z_dot_mean))

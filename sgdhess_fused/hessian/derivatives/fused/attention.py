@@ -1,0 +1,122 @@
+"""Attention's second derivative, in three launches."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused.first_use import Draw
+from sgdhess_fused.hessian.derivatives import attention_maths
+from sgdhess_fused.hessian.derivatives.fused.attention_operators import (
+    WIDEST,
+    attention_key_gradients,
+    attention_output,
+    attention_query_gradient,
+)
+from sgdhess_fused.hessian.derivatives.fused.route import Kernel
+
+# Past one tile and short of a whole number of them, but as aligned as usual lengths are.
+SAMPLE_QUERIES, SAMPLE_KEYS = 80, 144
+
+
+class Problem(NamedTuple):
+    """All that the operators take besides the query, the key, the value and their derivatives."""
+
+    bias: Tensor | None
+    words: Sequence[Tensor]
+    scale: float
+    offset: int
+    dropout_p: float = 0.0
+
+
+def problem_of(
+    inputs: Sequence[Tensor], bias: Tensor | None, scale: float, causal_offset: int | None
+) -> Problem:
+    keys = inputs[1].shape[2]
+    bias = None if bias is None else bias.expand(*inputs[0].shape[:3], keys)
+    return Problem(bias, (), scale, keys if causal_offset is None else causal_offset)
+
+
+def gradients(
+    inputs: Sequence[Tensor],
+    problem: Problem,
+    output: Tensor,
+    output_dot: Tensor | None,
+    output_grad: Tensor,
+    stats: Tensor,
+) -> list[Tensor]:
+    query, sums = attention_query_gradient(inputs, *problem, output, output_dot, output_grad, stats)
+    return [query, *attention_key_gradients(inputs, *problem, output_grad, stats, sums)]
+
+
+def second_derivative(
+    inputs: Sequence[Tensor], problem: Problem, output: Tensor, output_grad: Tensor
+) -> list[Tensor]:
+    output_dot, stats = attention_output(inputs, *problem, output)
+    return [output_dot, *gradients(inputs, problem, output, output_dot, output_grad, stats)]
+
+
+def widths_if_covered(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, int] | None:
+    is_usual = (
+        query.dim() == key.dim() == value.dim() == 4
+        and query.dtype == key.dtype == value.dtype
+        and key.shape[:3] == value.shape[:3]
+        and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3])
+        and query.shape[1] % key.shape[1] == 0
+    )
+    widths = key.shape[-1], value.shape[-1]
+    return widths if is_usual and max(widths) <= WIDEST else None
+
+
+def small_inputs(draw: Draw, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """Two samples, with two query heads to each of two key heads."""
+    return [
+        draw((2, 4, SAMPLE_QUERIES, query.shape[3]), query),
+        *(draw((2, 2, SAMPLE_KEYS, tensor.shape[3]), tensor) for tensor in (key, value)),
+    ]
+
+
+def small_bias(draw: Draw, bias: Tensor | None) -> Tensor | None:
+    small = draw((2, 1, SAMPLE_QUERIES, SAMPLE_KEYS), bias)
+    return None if bias is None else small.masked_fill(small < -1, -torch.inf)
+
+
+def _run(
+    operands: Sequence[Any],
+    output: Tensor,
+    output_grad: Tensor,
+    scale: float,
+    causal_offset: int | None,
+    for_bias: bool,
+) -> list[Tensor]:
+    problem = problem_of(operands, operands[3], scale, causal_offset)
+    return second_derivative([*operands[:3], *operands[4:7]], problem, output, output_grad)
+
+
+def _variant(operands: Sequence[Any], output: Tensor, output_grad: Tensor, *rest: Any) -> object:
+    """A bias that is learned has derivatives as large as the scores, and takes the tile loop."""
+    is_learned = rest[-1] or operands[7] is not None
+    dtypes = {t.dtype for t in (operands[0], *operands[4:7], output, output_grad)}
+    return None if is_learned or len(dtypes) > 1 else widths_if_covered(*operands[:3])
+
+
+def _sample(
+    draw: Draw,
+    operands: Sequence[Any],
+    output: Tensor,
+    output_grad: Tensor,
+    scale: float,
+    causal_offset: int | None,
+    for_bias: bool,
+) -> tuple[Any, ...]:
+    inputs, tangents = small_inputs(draw, *operands[:3]), small_inputs(draw, *operands[:3])
+    bias, scale = small_bias(draw, operands[3]), inputs[0].shape[3] ** -0.5
+    causal_offset = None if causal_offset is None else SAMPLE_KEYS - SAMPLE_QUERIES
+    problem = problem_of(inputs, bias, scale, causal_offset)
+    output = attention_maths.whole_attention(inputs, problem.bias, scale, problem.offset)
+    output_grad = draw(output.shape, output_grad)
+    return [*inputs, bias, *tangents, None], output, output_grad, scale, causal_offset, False
+
+
+ATTENTION = Kernel("attention", _run, attention_maths.tile_loop, _variant, _sample)

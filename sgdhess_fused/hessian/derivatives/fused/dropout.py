@@ -1,0 +1,153 @@
+"""Attention with dropout, wholly on our kernels: the mask of torch's cannot be drawn again.
+
+Ours is a hash of two random words from torch's generator, one for the query and one for the key.
+So it takes linear memory, and seeds, checkpoints and CUDA graphs govern it as they do any dropout.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgdhess_fused.devices import as_autocast_would
+from sgdhess_fused.first_use import Draw
+from sgdhess_fused.hessian.derivatives import refusals
+from sgdhess_fused.hessian.derivatives.attention_maths import whole_attention
+from sgdhess_fused.hessian.derivatives.entries import Gradients, refuse_third_derivative
+from sgdhess_fused.hessian.derivatives.formula import is_ordinary
+from sgdhess_fused.hessian.derivatives.fused import attention
+from sgdhess_fused.hessian.derivatives.fused.attention import Problem
+from sgdhess_fused.hessian.derivatives.fused.attention_operators import (
+    attention_output,
+    dropout_threshold,
+)
+from sgdhess_fused.hessian.derivatives.fused.route import Kernel, takes_kernels
+
+NODE = "_AttentionWithDropoutBackward"
+_WORD = 2**32 - 1
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """`scaled_dot_product_attention`, or None for a call that is not covered or is not valid."""
+    if not (takes_kernels(query.device) and 0 < dropout_p < 1):
+        return None
+    if not all(is_ordinary(t) and t.dim() == 4 for t in (query, key, value)):
+        return None
+    if not (enable_gqa or query.shape[1] == key.shape[1]):
+        return None
+    if attn_mask is not None and (is_causal or not _is_fixed_mask(attn_mask, query, key)):
+        return None
+    inputs = [as_autocast_would(tensor) for tensor in (query, key, value)]
+    bias = attn_mask
+    if bias is not None and bias.dtype == torch.bool:
+        bias = torch.where(bias, inputs[0].new_zeros(()), -torch.inf)
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    problem = attention.problem_of(inputs, bias, scale, 0 if is_causal else None)
+    if not WITH_DROPOUT.serves(inputs, problem):
+        return None
+    problem = problem._replace(words=_words(query, key), dropout_p=dropout_p)
+    return _AttentionWithDropout.apply(problem[2:], *inputs, problem.bias, *problem.words)
+
+
+def _is_fixed_mask(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+    if not is_ordinary(mask, or_indices=True) or mask.dtype == torch.int64 or mask.requires_grad:
+        return False
+    sizes = zip(reversed(mask.shape), (key.shape[2], *query.shape[2::-1]), strict=False)
+    return mask.dim() <= 4 and all(size in (1, whole) for size, whole in sizes)
+
+
+def _words(query: Tensor, key: Tensor, generator: torch.Generator | None = None) -> list[Tensor]:
+    options: dict[str, Any] = dict(dtype=torch.int32, device=query.device)
+    options |= {"generator": generator} if generator else {}
+    shapes = query.shape[:3], key.shape[2:3]
+    return [torch.randint(-(2**31), 2**31, shape, **options) for shape in shapes]
+
+
+class _AttentionWithDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: tuple[float, int, float], *tensors: Any) -> Tensor:
+        """`tensors` are the query, the key, the value, the bias and the words."""
+        problem = Problem(tensors[3], tensors[4:], *options)
+        output, stats = attention_output(tensors[:3], *problem, None)
+        ctx.options = options
+        ctx.save_for_backward(output, stats, *tensors)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> Gradients:
+        output, *others = ctx.saved_tensors
+        grads = _Gradients.apply(ctx.options, output_grad, output.detach(), *others)
+        return None, *grads, None, None, None
+
+
+class _Gradients(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, options: Any, output_grad: Tensor, output: Tensor, stats: Tensor, *tensors: Any
+    ) -> Gradients:
+        ctx.options = options
+        ctx.save_for_backward(output_grad, output, *tensors)
+        problem = Problem(tensors[3], tensors[4:], *options)
+        return tuple(attention.gradients(tensors[:3], problem, output, None, output_grad, stats))
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor) -> Gradients:
+        refuse_third_derivative("Fused attention", refusals.USE_MATH_ATTENTION)
+        output_grad, output, *tensors = ctx.saved_tensors
+        inputs, problem = [*tensors[:3], *tangents], Problem(tensors[3], tensors[4:], *ctx.options)
+        output_dot, *grads_dot = attention.second_derivative(inputs, problem, output, output_grad)
+        return None, output_dot, None, None, *grads_dot, None, None, None
+
+
+def dropout_factors(words: Sequence[Tensor], dropout_p: float) -> Tensor:
+    """0 or 1/(1 − p) for every score, as kernels/hessian/attention_tiles.py has them."""
+    word = (words[0][..., None] ^ words[1]).long() & _WORD
+    word = (word ^ (word >> 16)) * 0x7FEB352D & _WORD
+    word = (word ^ (word >> 15)) * 0x846CA68B & _WORD
+    return ((word >> 8) >= dropout_threshold(dropout_p)).double() / (1 - dropout_p)
+
+
+# Only the first-use check calls these two. After the inputs come their tangents, and then dO.
+def _every_order(tensors: Sequence[Tensor], problem: Problem) -> list[Tensor]:
+    output, stats = attention_output(tensors[:3], *problem, None)
+    grads = attention.gradients(tensors[:3], problem, output, None, tensors[6], stats)
+    return [output, *grads, *attention.second_derivative(tensors[:6], problem, output, tensors[6])]
+
+
+def _by_autograd(tensors: Sequence[Tensor], problem: Problem) -> list[Tensor]:
+    output_grad, *inputs = (t.detach().requires_grad_() for t in (tensors[6], *tensors[:3]))
+    factors = dropout_factors(problem.words, problem.dropout_p)
+    output = whole_attention(inputs, problem.bias, problem.scale, problem.offset, factors)
+    grads = torch.autograd.grad(output, inputs, output_grad, create_graph=True)
+    second = torch.autograd.grad(grads, [output_grad, *inputs], tensors[3:6])
+    return [result.detach() for result in (output, *grads, *second)]
+
+
+def _sample(draw: Draw, inputs: Sequence[Tensor], problem: Problem) -> tuple[Any, ...]:
+    tensors = [*attention.small_inputs(draw, *inputs), *attention.small_inputs(draw, *inputs)]
+    query, key, value = tensors[:3]
+    bias = attention.small_bias(draw, problem.bias)
+    problem = attention.problem_of(tensors, bias, query.shape[3] ** -0.5, 32)
+    words = _words(query, key, torch.Generator().manual_seed(0))
+    output_grad = draw((*query.shape[:3], value.shape[3]), value)
+    return [*tensors, output_grad], problem._replace(words=words, dropout_p=0.3)
+
+
+WITH_DROPOUT = Kernel(
+    "attention with dropout",
+    _every_order,
+    _by_autograd,
+    lambda inputs, _: attention.widths_if_covered(*inputs),
+    _sample,
+)

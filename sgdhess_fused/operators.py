@@ -1,0 +1,28 @@
+"""Makes a function an operator of torch's, so that it can be traced and counted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+NAMESPACE = "sgdhess_fused"
+# torch.library.custom_op costs several times as much a call, and an exact step makes hundreds.
+_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+Function = Callable[..., Any]
+
+
+def operator(flops: Callable[..., int], fake: Function | None = None) -> Callable[[Function], Any]:
+    """`flops` takes its arguments. Without a `fake`, the function itself must take meta tensors."""
+
+    def define(function: Function) -> Any:
+        name = function.__name__
+        schema = torch.library.infer_schema(function, mutates_args=())
+        _LIBRARY.define(name + schema, tags=[torch.Tag.needs_exact_strides])
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{NAMESPACE}::{name}", fake or function, lib=_LIBRARY)
+        packet = getattr(getattr(torch.ops, NAMESPACE), name)
+        register_flop_formula(packet, get_raw=True)(lambda *args, out_val=None: flops(*args))
+        return packet.default
+
+    return define

@@ -1,0 +1,65 @@
+"""Whether Triton's kernels can run on a device."""
+
+import functools
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import torch
+
+LEAST_VERSION = (3, 6)
+LEAST_CAPABILITY = (8, 0)
+
+
+def why_unavailable(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return "it has kernels for NVIDIA and AMD GPUs only"
+    try:
+        import triton
+        import triton.language as tl
+    except ImportError as error:
+        return f"Triton does not import ({error}); torch's CUDA and ROCm builds for Linux bring it"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < LEAST_VERSION:
+        return f"it needs Triton 3.6 or later, and this is {triton.__version__}"
+
+    # Triton's own library functions took one form or the other when they were imported.
+    interpreted = not isinstance(tl.sum, triton.JITFunction)
+    if interpreted != triton.knobs.runtime.interpret:
+        return (
+            "TRITON_INTERPRET changed after Triton was imported, which importing this package "
+            "does; set it before Python starts"
+        )
+    if device.type == "cpu":
+        return None if interpreted else "CPU tensors need Triton's interpreter (TRITON_INTERPRET=1)"
+    if not torch.cuda.is_available():
+        return "torch finds no GPU"
+    if interpreted:
+        return "Triton's interpreter cannot follow GPU addresses; unset TRITON_INTERPRET"
+    return _why_gpu_unavailable(
+        torch.cuda.current_device() if device.index is None else device.index
+    )
+
+
+@functools.cache
+def _why_gpu_unavailable(index: int) -> str | None:
+    from triton.runtime import driver
+
+    if not torch.version.hip and torch.cuda.get_device_capability(index) < LEAST_CAPABILITY:
+        name = torch.cuda.get_device_name(index)
+        return f"Triton needs compute capability 8.0 or later, which the {name} lacks"
+    try:
+        with torch.cuda.device(index):
+            driver.active.get_current_target()  # builds Triton's launcher
+    except Exception as error:
+        return _why_toolchain_unavailable() or f"Triton cannot reach the GPU's driver ({error})"
+    return None
+
+
+def _why_toolchain_unavailable() -> str | None:
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler for its launcher and finds no {' or '.join(compilers)}"
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        return "Triton needs Python.h for its launcher; install Python's headers (python3-dev)"
+    return None

@@ -51,17 +51,16 @@ def test_planted_faults_are_found(tmp_path):
     package = tmp_path / "sgdhess_fused"
     ignored = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(Path(sgdhess_fused.__file__).parent, package, ignore=ignored)
-    operators = package / "hessian/derivatives/fused/attention_operators.py"
-    source = operators.read_text(encoding="utf-8")
-    edits = {
-        '"tf32x3"': '"ieee"',
-        '"maxnreg": 255': '"maxnreg": 24',
-        "*tensor.stride())": "*[3] * 4)",
-    }
-    for old, new in edits.items():
+    edits = [
+        ("attention_operators.py", '"tf32x3"', '"ieee"'),
+        ("attention_operators.py", "*tensor.stride())", "*[3] * 4)"),
+        ("launch.py", "min(255,", "min(24,"),
+    ]
+    for name, old, new in edits:
+        file = package / "hessian/derivatives/fused" / name
+        source = file.read_text(encoding="utf-8")
         assert source.count(old) == 1
-        source = source.replace(old, new)
-    operators.write_text(source, encoding="utf-8")
+        file.write_text(source.replace(old, new), encoding="utf-8")
     reports = run_compiled(SCRIPT, "80,attention,float32,32", PYTHONPATH=tmp_path)
     faults = {fault for report in reports for fault in report["faults"]}
     assert faults >= {"spills", "no tensor cores", "narrow loads"}

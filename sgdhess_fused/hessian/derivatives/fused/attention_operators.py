@@ -85,14 +85,12 @@ def _launch(
         )
     # Three TF32 products keep fp32's precision. AMD's matrix cores take fp32 as it is.
     is_split = query.dtype == torch.float32 and not torch.version.hip
-    # Left to itself, ptxas sometimes takes 32 registers and spills the rest.
-    limits = {} if torch.version.hip else {"maxnreg": 255}
     launch(
         f"attention.{kernel}", query, batch * owners[0] * tiles(owners[1], tile.OWN),
         *strided[:3], _strided(bias), dropout, *strided[3:], *rest,
         heads, heads // key_heads, queries, keys, offset, scale,
         K=width, V=value_width, W=padded, PRECISION="tf32x3" if is_split else "ieee",
-        **tile._asdict(), **limits,
+        **tile._asdict(),
     )  # fmt: skip
 
 

@@ -17,6 +17,9 @@ def launch(name: str, like: Tensor, programs: int, *args: Any, **constants: Any)
     """
     if not all(arg.is_contiguous() for arg in args if isinstance(arg, Tensor)):
         raise ValueError(f"The kernel {name} takes contiguous tensors. Call .contiguous() first.")
+    if not torch.version.hip:
+        # All that one block can have. Left to itself, ptxas sometimes takes 32 and spills the rest.
+        constants["maxnreg"] = min(255, 2048 // constants.get("num_warps", 4))
     if not (like.is_meta or is_fake(like)):
         with torch.cuda.device(like.device) if like.is_cuda else contextlib.nullcontext():
             kernel_named(name)[(programs,)](*args, **constants)

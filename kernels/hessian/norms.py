@@ -35,18 +35,18 @@ def norm_kernel(  # type: ignore[no-untyped-def]
         r = load(r_at, rows, is_row)
         n = tl.where(inside, (load(x_at, at, inside) - load(mean_at, rows, is_row)) * r, 0.0)
         x_dot = load(x_dot_at, at, inside)
-        y_grad = load(y_grad_at, at, inside)
         a = row_sums(n * x_dot) / width
         if mean_at is not None:
             x_dot -= row_sums(x_dot) / width
         n_dot = r * (x_dot - n * a)
-        weight_sums += y_grad * n_dot
 
         weight = load(weight_at, columns, is_column, 1.0)
         weight_dot = load(weight_dot_at, columns, is_column)
         bias_dot = load(bias_dot_at, columns, is_column)
         store(y_dot_at, at, inside, weight * n_dot + weight_dot * n + bias_dot)
 
+        y_grad = load(y_grad_at, at, inside)  # no sooner, or the widest rows spill
+        weight_sums += y_grad * n_dot
         v = weight * y_grad
         u = weight_dot * y_grad - (r * a) * v
         of_n, of_n_dot = row_sums(n * u + v * n_dot) / width, row_sums(v * n) / width

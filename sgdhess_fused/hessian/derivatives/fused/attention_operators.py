@@ -31,15 +31,17 @@ class Tile(NamedTuple):
 TILES = {
     (2, 32): (Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2)),
     (2, 64): (Tile(64, 32, 4, 2), Tile(64, 16, 4, 2), Tile(32, 32, 8, 2)),
-    (2, 128): (Tile(32, 32, 8, 2), Tile(64, 16, 4, 2), Tile(32, 32, 8, 2)),
+    (2, 128): (Tile(32, 32, 8, 2), Tile(32, 32, 8, 2), Tile(32, 32, 8, 2)),
     (4, 32): (Tile(64, 16, 4, 1), Tile(16, 32, 8, 1), Tile(16, 32, 8, 1)),
     (4, 64): (Tile(16, 32, 8, 1), Tile(16, 32, 8, 1), Tile(16, 32, 8, 1)),
     (4, 128): (Tile(16, 32, 8, 1), Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
 }
 # Without a bias and dropout there are registers for these.
-PLAIN_TILES = TILES | dict.fromkeys(
-    [(2, 32), (2, 64)], (Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 2))
-)
+PLAIN_TILES = TILES | {
+    (2, 32): (Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 2)),
+    (2, 64): (Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 2)),
+    (2, 128): (Tile(32, 32, 8, 2), Tile(64, 16, 4, 2), Tile(32, 32, 8, 2)),
+}
 KERNELS = ("output_kernel", "query_kernel", "key_kernel")
 
 

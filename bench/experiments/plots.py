@@ -55,6 +55,7 @@ def comparison_plot(rows: list[Row], name: str) -> Figure:
     steps.set(title="Equal steps", xlabel="steps", ylabel=f"validation {name}")
     time.set(title="Equal time", xlabel=f"time, in steps of {rows[0]['label']}")
     rates.set(title="Tuning, on one seed", xlabel="learning rate")
+    rates.tick_params(axis="x", which="both", labelrotation=45)  # a narrow range labels every tick
     if name == "loss":  # one run that nearly diverged must not flatten the others
         for panel in (steps, rates):
             losses = [y for line in panel.lines for y in line.get_ydata()]

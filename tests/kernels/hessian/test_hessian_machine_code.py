@@ -26,7 +26,12 @@ ROWS = {
 ATTENTION = dict.fromkeys(["attention", "attention-bias", "dropout", "dropout-bias"], (32, 64, 128))
 # Those nearest to their limits.
 HEAVIEST = {
-    90: ["attention,bfloat16,64", "dropout-bias,float16,128", "attention-bias,float32,128"],
+    90: [
+        "attention,bfloat16,64",
+        "dropout-bias,float16,128",
+        "attention-bias,float32,128",
+        "rms-norm,float32,8192",
+    ],
     80: ["attention,bfloat16,64", "attention-bias,bfloat16,128", "layer-norm,float32,8192"],
 }
 

@@ -58,4 +58,5 @@ class RowTile(NamedTuple):
 def row_tile(width: int, longest: int) -> RowTile:
     """Whole rows up to `longest`, several if they are short, at 8 or more elements a thread."""
     columns = min(max(power_of_two(width), 64), longest)
-    return RowTile(max(1024 // columns, 1), columns, min(max(columns // 256, 4), 16))
+    most_warps = 16 if columns <= 4096 else 8  # fewer threads leave more of the registers for data
+    return RowTile(max(1024 // columns, 1), columns, min(max(columns // 256, 4), most_warps))

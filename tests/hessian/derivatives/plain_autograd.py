@@ -4,6 +4,7 @@ import pytest
 import torch
 from hvp_oracles import randoms
 
+from sgdhess_fused.hessian.derivatives.fused.route import Kernel
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.hessian.gradients import differentiable_gradients
 
@@ -38,7 +39,8 @@ def product(grads, params, moved=None, **options):
 
 def formulas(grads):
     """The names of the fast formulas that `grads` lead to."""
-    return sorted(n.formula.__name__ for n in Graph(grads).nodes if hasattr(n, "formula"))
+    found = [node.formula for node in Graph(grads).nodes if hasattr(node, "formula")]
+    return sorted((f.formula if isinstance(f, Kernel) else f).__name__ for f in found)
 
 
 def assert_same(got, want):

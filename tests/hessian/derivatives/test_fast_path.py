@@ -105,7 +105,8 @@ def test_an_exact_step_takes_eight_products_for_sgds_three():
         counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: addmm})
         with counter:
             wrap(curved(x @ w)).backward()
-        return counter.get_total_flops()
+        counts = counter.get_flop_counts()["Global"]  # the sweep that writes c·d is counted too
+        return sum(flops for operator, flops in counts.items() if str(operator).startswith("aten."))
 
     def addmm(_, left, right, out_shape):
         return 2 * left.numel() * right[1]

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <math.h>
 #include <type_traits>
 
 #include "../layout.h"
@@ -132,7 +133,7 @@ struct CudaSquares {
   template <class Real, int N>
   SGDHESS_INLINE void add(const Vector<Real, N>& value) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum = fma(double(value.at[i]), double(value.at[i]), sum);
+    for (int i = 0; i < N; ++i) sum = ::fma(double(value.at[i]), double(value.at[i]), sum);
   }
 };
 

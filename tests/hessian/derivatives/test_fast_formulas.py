@@ -181,7 +181,8 @@ def test_cross_entropy(device, option, reduction):
     def layer(x):
         return functional.cross_entropy(x + mask, targets, reduction=reduction, **options)
 
-    check_layer(layer, [x], "log_softmax")
+    expected = ["log_softmax"] if option == "soft" else ["log_softmax", "nll_loss"]
+    check(lambda: curved(layer(x)), [x.requires_grad_()], expected)
 
 
 LAYERS = {

@@ -37,8 +37,10 @@ __global__ void __launch_bounds__(kThreads, 4)
       (uintptr_t(d.result) | uintptr_t(d.direction) | uintptr_t(d.variance)) % 16 == 0;
   const int whole_length = aligned ? length - length % kVectorSize : 0;
   int at = int(threadIdx.x) * kVectorSize;
+#pragma unroll 1
   for (; at < whole_length; at += kThreads * kVectorSize)
     write_displacement(CudaIo<Real, kVectorSize, true>{begin + at, kVectorSize}, d, scale, eps);
+#pragma unroll 1
   for (; at < length; at += kThreads * kVectorSize)
     write_displacement(CudaIo<Real, kVectorSize, false>{begin + at, length - at}, d, scale, eps);
 }

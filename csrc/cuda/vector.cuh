@@ -70,9 +70,11 @@ struct CudaIo {
   template <class Stored>
   SGDHESS_INLINE void store(Stored* base, const Bits<Stored>& bits) const {
     if constexpr (whole) {
+      // Counted in words: given an address counted in elements, nvcc may split the store.
+      const uint64_t first = uint64_t(offset) / (sizeof(uint4) / sizeof(Stored));
 #pragma unroll
       for (int i = 0; i < bits.kWords; ++i)
-        reinterpret_cast<uint4*>(base + offset)[i] = bits.word[i];
+        reinterpret_cast<uint4*>(base)[first + i] = bits.word[i];
     } else {
       const auto elements = cast<Vector<Stored, N>>(bits);
 #pragma unroll

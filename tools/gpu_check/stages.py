@@ -76,7 +76,7 @@ def plan(machine: Machine, checkout: Path) -> list[Stage]:
 
 def gpu_test_files(checkout: Path) -> list[str]:
     """Those that can hold a test marked `gpu`. Every worker would import the others for nothing."""
-    mentions = re.compile(r"mark\.gpu|gpu_workloads|def test_\w+\([^)]*\bdevice\b")
+    mentions = re.compile(r"mark\.gpu|gpu_workloads|def test_\w+\([^)]*\b(device|where)\b")
     paths = sorted(checkout.glob("tests/**/test_*.py"))
     found = [path for path in paths if mentions.search(path.read_text(encoding="utf-8"))]
     names = [path.relative_to(checkout).as_posix() for path in found]

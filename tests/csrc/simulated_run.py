@@ -53,8 +53,8 @@ def posing_as_cuda(simulator, device=DEVICE, replicas=lambda planned: planned.re
         return made
 
     fake_torch = SimpleNamespace(**vars(torch) | dict(cuda=FakeCuda(), zeros=simulator.allocate))
-    # correct() sees the tensors' real device.
-    simulator.displacements_cpu = extension.load().module.displacements_cpu
+    for name in ("displacements_cpu", "cpu_instruction_sets"):  # correct() sees the real device
+        setattr(simulator, name, getattr(extension.load().module, name))
     built = extension.Extension(simulator, report={"cuda": "simulated"})
     with (
         mock.patch.object(extension, "load", lambda: built),

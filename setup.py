@@ -1,9 +1,9 @@
 """Builds the C++/CUDA extension with ninja. docs/install.md lists the switches."""
 
+import contextlib
 import hashlib
 import json
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -24,8 +24,16 @@ CXX_FLAGS = [
     *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-Wno-unknown-pragmas"),
 ]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+# By the feature that __builtin_cpu_supports must know of.
+X86_INSTRUCTION_SETS = {
+    "avx2": ("avx2", AVX2),
+    "avx512f": ("avx512", AVX512),
+    "avx512bf16": ("avx512_bf16", [*AVX512, "-mavx512bf16"]),
+}
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--threads=0"]
-DEFAULT_ARCHITECTURES = ["8.0", "9.0", "10.0", "12.0"]
+DEFAULT_ARCHITECTURES = ["7.5", "8.0", "9.0", "10.0", "12.0"]
 NAMED_ARCHITECTURES = {
     "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
@@ -126,13 +134,15 @@ def compile_extension(target: Path, folder: Path, cuda: Cuda | None) -> dict[str
     cxx = shlex.split(os.environ.get("CXX") or "c++")
     run([*cxx, "--version"])
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        probe = "#include <omp.h>\nint main() { return omp_get_max_threads(); }"
-        run([*cxx, "-fopenmp", "-xc++", "-", "-o", str(folder / "probe")], probe)
-        openmp = ["-fopenmp"]
-    except BuildError:
-        openmp = []
 
+    def accepts(flags: list[str], header: str, call: str) -> bool:
+        with contextlib.suppress(BuildError):
+            probe = f"#include <{header}>\nint main() {{ return {call}; }}"
+            run([*cxx, *flags, "-xc++", "-", "-o", str(folder / "probe")], probe)
+            return True
+        return False
+
+    openmp = ["-fopenmp"] if accepts(["-fopenmp"], "omp.h", "omp_get_max_threads()") else []
     compiler = [*cxx, *CXX_FLAGS, *openmp, *shlex.split(os.environ.get("CXXFLAGS", ""))]
     bindings = [
         *compiler,
@@ -145,13 +155,15 @@ def compile_extension(target: Path, folder: Path, cuda: Cuda | None) -> dict[str
         jobs["cuda"] = (cuda.compile, "cuda/sweep.cu")
         bindings.append("-DSGDHESS_WITH_CUDA")
     instruction_sets: dict[str, list[str]] = {"baseline": []}
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        instruction_sets["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    for feature, (name, flags) in X86_INSTRUCTION_SETS.items():
+        if accepts(flags, "cpuid.h", f'__builtin_cpu_supports("{feature}")'):
+            instruction_sets[name] = flags
     for name, flags in instruction_sets.items():
         define = f"-DSGDHESS_FUNCTIONS={name}_functions"
         jobs[name] = ([*compiler, *flags, define], "cpu/chunk.cpp")
     defines = [f"-DSGDHESS_WITH_{name.upper()}" for name in instruction_sets]
     jobs["cpu"] = ([*compiler, *defines], "cpu/sweep.cpp")
+    jobs["tensors"] = ([*compiler, f"-I{sysconfig.get_path('include')}"], "tensors.cpp")
     jobs["bindings"] = (bindings, "bindings.cpp")
 
     def variable(*words: str) -> str:
@@ -202,7 +214,9 @@ def build_best(target: Path, folder: Path) -> dict[str, object]:
     except BuildError as error:
         if required != "0":
             raise
-        print(f"warning: sgdhess_fused will use its slow reference: {error}", file=sys.stderr)
+        print(
+            f"warning: sgdhess_fused will use its slower foreach backend: {error}", file=sys.stderr
+        )
         return {"no_extension": str(error)}
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgdhess_fused import AdamHess, AdaptiveSGDHess, NormalizedSGDHess, SGDHess
+from sgdhess_fused.update.backends import UNFUSED
 
 LR, MOMENTUM, MAX_NORM, K = 1e-3, 0.9, 1e-2, 5.0  # a clip this tight acts on every step
 
@@ -19,11 +21,17 @@ class Case:
     way: str = "given"
     # Buffers read, and in capitals written. x stands with its compensation.
     sweeps: str = "xgh m XM"
+    baseline: str = "fused-sgd"
+
+
+CLIPPED_ADAM = {"lookahead": True, "max_grad_norm": 1.0}
+LEAN = {"state_dtype": torch.bfloat16, "kahan": False}
 
 
 CASES = {
     "plain": Case(SGDHess),
     "clipped": Case(SGDHess, {"max_norm": MAX_NORM}, sweeps="ghm M, xm XM"),
+    "clip-idle": Case(SGDHess, {"max_norm": 1e9}, sweeps="ghm M, xm X"),
     "clipped-decay": Case(
         SGDHess, {"max_norm": MAX_NORM, "weight_decay": 0.01}, sweeps="wghm M, xm XM"
     ),
@@ -32,9 +40,12 @@ CASES = {
     "adaptive-clipped": Case(
         AdaptiveSGDHess, {"K": K, "max_norm": MAX_NORM}, sweeps="ghm M, xm XM"
     ),
+    "adaptive-clip-idle": Case(AdaptiveSGDHess, {"K": K, "max_norm": 1e9}, sweeps="ghm M, xm X"),
     "corrected": Case(SGDHess, way="correct", sweeps="xgm XM"),
     "lookahead": Case(SGDHess, {"lookahead": True}, way="none", sweeps="xgm XM"),
-    "adam": Case(AdamHess, way="correct", sweeps="xgmv XMV"),
+    "adam": Case(AdamHess, {}, "correct", "xgmv XMV", "fused-adamw"),
+    "clipped-adam": Case(AdamHess, CLIPPED_ADAM, "none", "g, xgmv XMV", "clip+fused-adamw"),
+    "lean-adam": Case(AdamHess, CLIPPED_ADAM | LEAN, "none", "g, xgmv XMV", "clip+fused-adamw"),
 }
 
 
@@ -53,15 +64,10 @@ def _state_of(optimizer: torch.optim.Optimizer) -> Callable[[], list[Tensor]]:
 def ours(case: Case, backend: str, params: list[Tensor], hvps: list[Tensor]) -> Update:
     optimizer = case.optimizer(params, lr=LR, backend=backend, **case.options)
     size = params[0].element_size()
-    sizes = {
-        "w": size,
-        "g": size,
-        "h": size,
-        "x": 4 if size == 2 else size,
-        "m": max(size, 4),
-        "v": max(size, 4),
-    }
-    moved = 0 if backend == "reference" else sum(sizes.get(c, 0) for c in case.sweeps.lower())
+    weight = 4 if size == 2 and case.options.get("kahan", True) else size
+    moment = 2 if "state_dtype" in case.options else max(size, 4)
+    sizes = dict(w=size, g=size, h=size, x=weight, m=moment, v=moment)
+    moved = 0 if backend in UNFUSED else sum(sizes.get(c, 0) for c in case.sweeps.lower())
     given = hvps if case.way == "given" else None
     update = Update(lambda: optimizer.step(hvps=given), _state_of(optimizer), moved)
     if case.way == "correct":
@@ -71,20 +77,20 @@ def ours(case: Case, backend: str, params: list[Tensor], hvps: list[Tensor]) -> 
     return update
 
 
-def fused_sgd(params: list[Tensor], clip: bool) -> Update:
-    optimizer = torch.optim.SGD(params, lr=LR, momentum=MOMENTUM, fused=True)
+def torchs(name: str, params: list[Tensor]) -> Update:
+    """As in "clip+fused-sgd" or "foreach-adamw"."""
+    implementation, rule = name.removeprefix("clip+").split("-")
+    kind = partial(torch.optim.SGD, momentum=MOMENTUM) if rule == "sgd" else torch.optim.AdamW
+    optimizer = kind(params, lr=LR, **{implementation: True})
+    clips = name.startswith("clip+")
 
     def run() -> None:
-        if clip:
+        if clips:
             torch.nn.utils.clip_grad_norm_(params, 1e9)  # scales by 1, so the gradients stay
         optimizer.step()
 
-    return Update(run, _state_of(optimizer), (8 if clip else 5) * params[0].element_size())
-
-
-def fused_adamw(params: list[Tensor]) -> Update:
-    optimizer = torch.optim.AdamW(params, lr=LR, fused=True)
-    return Update(optimizer.step, _state_of(optimizer), 7 * params[0].element_size())
+    words = (5 if rule == "sgd" else 7) + 3 * clips if implementation == "fused" else 0
+    return Update(run, _state_of(optimizer), words * params[0].element_size())
 
 
 def copy(params: list[Tensor]) -> Update:

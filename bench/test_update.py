@@ -12,10 +12,10 @@ from memory import peak_bytes
 from shapes import MODELS
 from torch import Tensor
 
-from sgdhess_fused import AdamHess
 from sgdhess_fused.update import backends
 
-SECONDS, LEAST_ROUNDS, MOST_ROUNDS = 0.6, 5, 300
+SECONDS, LEAST_ROUNDS, MOST_ROUNDS = 0.6, 7, 300
+TORCHS = ("fused-sgd", "clip+fused-sgd", "fused-adamw", "clip+fused-adamw", "foreach-adamw")
 
 
 @dataclass
@@ -39,12 +39,13 @@ class Workload:
 def pytest_generate_tests(metafunc):
     option = metafunc.config.getoption
     on_gpu = option("device") != "cpu"
-    rows = [("baseline", name) for name in ("copy", "fused-sgd", "clip+fused-sgd", "fused-adamw")]
+    rows = [("baseline", name) for name in ("copy", *TORCHS)]
     for name in option("cases").split(",") if option("cases") else CASES:
         rows += [(name, backend) for backend in backends.FUSED[torch.device(option("device")).type]]
         if CASES[name].way == "given" and name in ("plain", "clipped", "normalized", "adaptive"):
-            rows += [(name, "foreach"), (name, "reference")]
+            rows += [(name, "eager-foreach"), (name, "reference")]
             rows += [(name, "compiled-foreach")] * (on_gpu and name in ("plain", "clipped"))
+        rows += [(name, "foreach")] * (name == "plain" or name.endswith("adam"))
     if option("contenders"):
         rows = [row for row in rows if row[1] in option("contenders").split(",")]
     pairs = [(m, d) for m in option("models").split(",") for d in option("dtypes").split(",")]
@@ -62,7 +63,7 @@ def workload(request):
     ]
     for param in params:
         param.grad = param.detach() / 8
-    baselines = {"fused-sgd": contenders.fused_sgd(params, clip=False)}
+    baselines = {"fused-sgd": contenders.torchs("fused-sgd", params)}
     yield Workload(model, dtype, params, [p.detach() / -64 for p in params], baselines)
     for param in params:
         param.grad = None
@@ -76,18 +77,22 @@ def build(case: str, contender: str, workload: Workload) -> Update:
         return contenders.ours(CASES[case], contender, params, hvps)
     if contender.endswith("foreach"):
         torch.compiler.reset()
-        return contenders.foreach(CASES[case], params, hvps, compiled=contender != "foreach")
-    if contender.endswith("fused-sgd"):
-        return contenders.fused_sgd(params, clip=contender != "fused-sgd")
-    return contenders.copy(params) if contender == "copy" else contenders.fused_adamw(params)
+        return contenders.foreach(
+            CASES[case], params, hvps, compiled=contender == "compiled-foreach"
+        )
+    return contenders.copy(params) if contender == "copy" else contenders.torchs(contender, params)
 
 
-def one_round(update: Update, workload: Workload) -> None:
+def one_round(update: Update, workload: Workload) -> float:
+    """Returns the host's time, up to where it waits for the device."""
+    start = time.perf_counter()
     update.run()
     for _ in range(workload.steps_per_round - 1):
         update.before()
         update.run()
+    issued = time.perf_counter()
     workload.wait()
+    return issued - start
 
 
 def seconds(update: Update, workload: Workload) -> float:
@@ -100,17 +105,17 @@ def seconds(update: Update, workload: Workload) -> float:
 
 def test_update(benchmark, workload, case, contender):
     update = build(case, contender, workload)
-    is_adam = case in CASES and CASES[case].optimizer is AdamHess
-    baseline = (
-        contenders.fused_adamw(workload.params) if is_adam else workload.baselines["fused-sgd"]
-    )
+    rival = CASES[case].baseline if case in CASES else "fused-sgd"
+    if contender == "foreach":
+        rival = rival.replace("fused", "foreach")
+    baseline = workload.baselines.get(rival) or contenders.torchs(rival, workload.params)
     for _ in range(3):
         once = seconds(update, workload) + seconds(baseline, workload)
     update.before()
     temporary = peak_bytes(update.run, workload.params[0].device)
 
     # The baseline runs between the rounds, so that a drifting machine slows both alike.
-    baseline_times = []
+    baseline_times, host_times = [], []
 
     def between() -> None:
         baseline_times.append(seconds(baseline, workload))
@@ -119,13 +124,16 @@ def test_update(benchmark, workload, case, contender):
 
     benchmark.group = f"{workload.model} {workload.dtype}"
     rounds = max(LEAST_ROUNDS, min(MOST_ROUNDS, int(SECONDS / once)))
-    benchmark.pedantic(lambda: one_round(update, workload), setup=between, rounds=rounds)
+    benchmark.pedantic(
+        lambda: host_times.append(one_round(update, workload)), setup=between, rounds=rounds
+    )
     benchmark.extra_info.update(
         model=workload.model,
         dtype=workload.dtype,
         case=case,
         contender=contender,
-        baseline="fused-adamw" if is_adam else "fused-sgd",
+        baseline=rival,
+        host_seconds=statistics.median(host_times) / workload.steps_per_round,
         baseline_seconds=statistics.median(baseline_times) / workload.steps_per_round,
         steps_per_round=workload.steps_per_round,
         bytes_moved=update.bytes_per_element * sum(p.numel() for p in workload.params),

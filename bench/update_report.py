@@ -21,6 +21,7 @@ class Row:
     bytes_moved: int  # the least that it must move; 0 if unknown
     state_bytes: int
     temporary_bytes: int
+    host_seconds: float = 0.0  # on a GPU, the part of `seconds` that the host needs to issue it
 
 
 def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
@@ -50,6 +51,7 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
             "bytes_moved",
             "state_bytes",
             "temporary_bytes",
+            "host_seconds",
         )
         ratio = seconds / info["baseline_seconds"]
         rows.append(
@@ -60,13 +62,18 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
 
 def table(rows: Iterable[Row]) -> str:
     lines = [
-        "| model | dtype | case | contender | ms | × torch's fused |"
+        "| model | dtype | case | contender | ms | host ms | × torch's |"
         " of copy bandwidth | state MB | temporary MB |",
-        "|---|---|---|---|--:|--:|--:|--:|--:|",
+        "|---|---|---|---|--:|--:|--:|--:|--:|--:|",
     ]
     for row in rows:
         share = "" if row.copy_share is None else f"{row.copy_share:.0%}"
-        figures = f"{row.seconds * 1e3:.3f}", f"{row.ratio:.2f}", share
+        figures = (
+            f"{row.seconds * 1e3:.3f}",
+            f"{row.host_seconds * 1e3:.3f}",
+            f"{row.ratio:.2f}",
+            share,
+        )
         memory = f"{row.state_bytes / 1e6:.1f}", f"{row.temporary_bytes / 1e6:.1f}"
         lines.append(
             f"| {' | '.join((row.model, row.dtype, row.case, row.contender, *figures, *memory))} |"

@@ -1,11 +1,12 @@
-// The Python module. It takes addresses and packed records, not tensors, so it links no libtorch
-// and one build serves every torch version.
+// The Python module. The kernels take addresses and packed records, not tensors, so it links no
+// libtorch and one build serves every torch version.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <stdexcept>
 
 #include "cpu/sweep.h"
+#include "tensors.h"
 #if defined(SGDHESS_WITH_CUDA)
 #include "cuda/sweep.h"
 #endif
@@ -45,15 +46,29 @@ void with_work(const py::buffer& step, const py::buffer& groups, const py::buffe
 }
 
 template <class Run>
-void with_displacements(const py::buffer& tensors, uintptr_t factor, bool is_f64, Run run) {
+void with_displacements(const py::buffer& tensors, uintptr_t factor, bool is_f64,
+                        bool rounds_state, Run run) {
   const Records<Displacement> records(tensors);
   const py::gil_scoped_release unlocked;
-  run(Displacements{records.data, records.count, reinterpret_cast<const double*>(factor), is_f64});
+  run(Displacements{records.data, records.count, reinterpret_cast<const double*>(factor), is_f64,
+                    rounds_state});
+}
+
+py::object owned(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
+  module.def("snapshot", [](py::handle tensor_type, const py::list& params, const py::dict& state,
+                            const py::frozenset& keys) {
+    return owned(snapshot(tensor_type.ptr(), params.ptr(), state.ptr(), keys.ptr()));
+  });
+  module.def("addresses", [](py::handle tensor_type, const py::list& tensors) {
+    return owned(addresses(tensor_type.ptr(), tensors.ptr()));
+  });
   module.def("cpu_instruction_sets", cpu_instruction_sets);
   module.def("sweep_cpu",
              [](const py::buffer& step, const py::buffer& groups, const py::buffer& tensors,
@@ -62,8 +77,9 @@ PYBIND11_MODULE(_native, module) {
                          [&](const Work& work) { sweep_cpu(work, instruction_set, threads); });
              });
   module.def("displacements_cpu", [](const py::buffer& tensors, uintptr_t factor, bool is_f64,
-                                     const std::string& instruction_set, int threads) {
-    with_displacements(tensors, factor, is_f64, [&](const Displacements& work) {
+                                     bool rounds_state, const std::string& instruction_set,
+                                     int threads) {
+    with_displacements(tensors, factor, is_f64, rounds_state, [&](const Displacements& work) {
       displacements_cpu(work, instruction_set, threads);
     });
   });
@@ -83,8 +99,8 @@ PYBIND11_MODULE(_native, module) {
                });
              });
   module.def("displacements_cuda", [](const py::buffer& tensors, uintptr_t factor, bool is_f64,
-                                      int device, uintptr_t stream) {
-    with_displacements(tensors, factor, is_f64, [&](const Displacements& work) {
+                                      bool rounds_state, int device, uintptr_t stream) {
+    with_displacements(tensors, factor, is_f64, rounds_state, [&](const Displacements& work) {
       displacements_cuda(work, device, reinterpret_cast<void*>(stream));
     });
   });

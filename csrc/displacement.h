@@ -20,14 +20,29 @@ struct Displacements {
   const Displacement* tensors;
   int64_t count;
   const double* factor;
-  bool is_f64;
+  bool is_f64;        // the result
+  bool rounds_state;  // the direction and v are in bf16
 };
 
-template <class Real, class Io>
-SGDHESS_INLINE void write_displacement(const Io& io, const Displacement& d, Real scale, Real eps) {
+// Calls visit(Types<...>{}), of which Real and State count.
+template <class BFloat16, class Visitor>
+inline void with_displacement_types(const Displacements& work, Visitor&& visit) {
+  const auto with_state = [&](auto types) {
+    using Rounded = typename decltype(types)::template WithState<BFloat16>;
+    work.rounds_state ? visit(Rounded{}) : visit(types);
+  };
+  work.is_f64 ? with_state(Types<double, double, double>{})
+              : with_state(Types<float, float, float>{});
+}
+
+template <class T, class Io>
+SGDHESS_INLINE void write_displacement(const Io& io, const Displacement& d, typename T::Real scale,
+                                       typename T::Real eps) {
+  using Real = typename T::Real;
+  using State = typename T::State;
   using Value = typename Io::Value;
-  const auto m_bits = io.load(static_cast<const Real*>(d.direction), true);
-  const auto v_bits = io.load(static_cast<const Real*>(d.variance), d.variance != nullptr);
+  const auto m_bits = io.load(static_cast<const State*>(d.direction), true);
+  const auto v_bits = io.load(static_cast<const State*>(d.variance), d.variance != nullptr);
   Value direction = Io::widen(m_bits);
   if (d.variance) {
     const Value v = Io::widen(v_bits);

@@ -5,8 +5,12 @@
 //   load(base, wanted)    the stored bits; zeros, and no access, if not wanted or past the end
 //   store(base, bits)
 //   widen(bits), narrow<Stored>(value), sqrt(value), where_equal(a, b, yes, no)
+//   random(seed)          a random word for each element
+//   round<Stored, draw>(value, words)   as narrow, but stochastic (see rounding.h)
 // Loads are apart from widening so that a GPU thread has all of them in flight at once.
 #pragma once
+
+#include <type_traits>
 
 #include "scalars.h"
 
@@ -40,7 +44,12 @@ struct Weights {
     return Io::where_equal(Io::widen(Io::template narrow<Weight>(sum)), value(), stored, Value{});
   }
 
-  SGDHESS_INLINE void move(const Io& io, Value delta) const {
+  template <class Words>
+  SGDHESS_INLINE void move(const Io& io, Value delta, const Words& random) const {
+    if constexpr (T::kRoundsState && sizeof(Weight) == 2) {
+      if (!compensation)
+        return io.store(weight, Io::template round<Weight, Draw::weight>(value() + delta, random));
+    }
     if (compensation) delta = delta + remainder();
     const Bits moved = Io::template narrow<Weight>(value() + delta);
     io.store(weight, moved);
@@ -50,26 +59,37 @@ struct Weights {
   }
 };
 
+// Stores a moment, and returns it as stored: d and the look-ahead offset are rebuilt from that.
+template <Draw draw, class State, class Io, class Words>
+SGDHESS_INLINE typename Io::Value store_moment(const Io& io, State* base, typename Io::Value value,
+                                               const Words& random) {
+  if constexpr (sizeof(State) == 2) {
+    const auto bits = Io::template round<State, draw>(value, random);
+    io.store(base, bits);
+    return Io::widen(bits);
+  } else {
+    io.store(base, Io::template narrow<State>(value));
+    return value;
+  }
+}
+
 // SGDHess, NormalizedSGDHess and AdaptiveSGDHess differ only in their coefficients.
-template <Sweep sweep>
 struct MomentumElement {
   template <class T, class Io, class Squares>
   static SGDHESS_INLINE void run(const Io& io, const Buffers& b,
                                  const Coefficients<typename T::Real>& c, Squares& m_squares,
                                  Squares& g_squares) {
-    using Real = typename T::Real;
     using Grad = typename T::Grad;
+    using State = typename T::State;
     using Value = typename Io::Value;
-    constexpr bool updates_momentum = sweep != Sweep::apply;
-    constexpr bool moves_weights = sweep != Sweep::accumulate && sweep != Sweep::measure;
+    const auto [updates_momentum, stores, moves_weights] = c.parts;
 
-    Real* const momentum = static_cast<Real*>(b.momentum);
-    Real* const stored_direction = static_cast<Real*>(b.second);
+    State* const momentum = static_cast<State*>(b.momentum);
+    State* const stored_direction = static_cast<State*>(b.second);
     const bool reads_hvp = updates_momentum && b.hvp && c.hvp_coef != 0;
     const bool decays = updates_momentum && c.weight_decay != 0;
     // The last offset lies along the last direction, so the sweep that overwrites that undoes it.
-    const bool undoes_lookahead =
-        updates_momentum && sweep != Sweep::measure && c.last_lookahead_scale != 0;
+    const bool undoes_lookahead = updates_momentum && stores && c.last_lookahead_scale != 0;
 
     const Weights<T, Io> x(io, b, decays, moves_weights || undoes_lookahead);
     const auto g_bits = io.load(static_cast<const Grad*>(b.grad), updates_momentum);
@@ -81,52 +101,50 @@ struct MomentumElement {
     Value direction = stored_direction ? Io::widen(direction_bits) : m;
     const Value last_direction = direction;
 
-    if constexpr (updates_momentum) {
+    if (updates_momentum) {
       Value g = c.inv_scale * Io::widen(g_bits);
-      if (sweep != Sweep::update && c.sums_gradient) g_squares.add(g);
+      if (c.sums_gradient) g_squares.add(g);
       m = c.momentum_coef * m + c.grad_coef * g;
       if (reads_hvp) m = m + c.hvp_coef * Io::widen(h_bits);
       if (decays) {
         m = m + (c.weight_coef * x.value() + c.decay_hvp_coef * last_direction);
         g = g + c.weight_decay * x.value();
       }
-      if constexpr (!moves_weights) m_squares.add(m);
+      if (!moves_weights) m_squares.add(m);
       direction = c.direction_grad_coef * g;
     }
+    if (!stores) return;
 
-    if constexpr (moves_weights) {
-      if constexpr (sweep != Sweep::single) m = c.clip * m;
-      direction = stored_direction ? direction + c.direction_momentum_coef * m : m;
-      Value delta = c.step_size * direction;
-      if (undoes_lookahead) delta = delta - c.last_lookahead_scale * last_direction;
-      x.move(io, delta);
-    } else if (undoes_lookahead) {
-      x.move(io, -c.last_lookahead_scale * last_direction);
+    const auto random = io.random(c.seed);
+    if (c.clip != 1) m = c.clip * m;
+    if (updates_momentum || c.clip != 1) m = store_moment<Draw::momentum>(io, momentum, m, random);
+    if (stored_direction) {
+      if (moves_weights) direction = direction + c.direction_momentum_coef * m;
+      m = store_moment<Draw::second>(io, stored_direction, direction, random);
     }
-
-    if constexpr (sweep != Sweep::measure) {
-      if (updates_momentum || c.clip != 1) io.store(momentum, Io::template narrow<Real>(m));
-      if (stored_direction) io.store(stored_direction, Io::template narrow<Real>(direction));
+    if (moves_weights || undoes_lookahead) {
+      Value delta = moves_weights ? c.step_size * m : Value{};
+      if (undoes_lookahead) delta = delta - c.last_lookahead_scale * last_direction;
+      x.move(io, delta, random);
     }
   }
 };
 
-template <Sweep sweep>
+// It needs no norm of m, so it never accumulates or applies.
 struct AdamElement {
   template <class T, class Io, class Squares>
   static SGDHESS_INLINE void run(const Io& io, const Buffers& b,
                                  const Coefficients<typename T::Real>& c, Squares& m_squares,
                                  Squares& v_squares) {
-    using Real = typename T::Real;
     using Grad = typename T::Grad;
+    using State = typename T::State;
     using Value = typename Io::Value;
-    constexpr bool moves_weights = sweep != Sweep::measure;
 
-    Real* const momentum = static_cast<Real*>(b.momentum);
-    Real* const variance = static_cast<Real*>(b.second);
+    State* const momentum = static_cast<State*>(b.momentum);
+    State* const variance = static_cast<State*>(b.second);
     const bool reads_hvp = b.hvp && c.hvp_coef != 0;
 
-    const Weights<T, Io> x(io, b, false, moves_weights);
+    const Weights<T, Io> x(io, b, false, c.parts.stores);
     const auto g_bits = io.load(static_cast<const Grad*>(b.grad), true);
     const auto h_bits = io.load(static_cast<const Grad*>(b.hvp), reads_hvp);
     const auto m_bits = io.load(momentum, true);
@@ -135,48 +153,69 @@ struct AdamElement {
     Value u = c.inv_scale * Io::widen(g_bits);
     if (reads_hvp) u = u + c.hvp_coef * Io::widen(h_bits);
     const Value last_m = Io::widen(m_bits), last_v = Io::widen(v_bits);
-    const Value m = c.momentum_coef * last_m + c.grad_coef * u;
-    const Value v = c.beta2 * last_v + (c.one_minus_beta2 * u) * u;
-
-    if constexpr (!moves_weights) {
+    Value m = c.momentum_coef * last_m + c.grad_coef * u;
+    Value v = c.beta2 * last_v + (c.one_minus_beta2 * u) * u;
+    if (!c.parts.stores) {
       m_squares.add(m);
       v_squares.add(v);
-    } else {
-      Value delta = c.step_size * (m / (Io::sqrt(v) + c.eps));
-      Value iterate = x.value();
-      if (c.last_lookahead_scale != 0) {
-        // Where v was pruned unseen, m/eps would be a huge step that was never taken.
-        const Value last_direction =
-            Io::where_equal(last_v, Value{}, Value{}, last_m / (Io::sqrt(last_v) + c.last_eps));
-        const Value lookahead_offset = c.last_lookahead_scale * last_direction;
-        delta = delta - lookahead_offset;
-        iterate = iterate - lookahead_offset;
-      }
-      x.move(io, delta - c.weight_decay * iterate);
-      io.store(momentum, Io::template narrow<Real>(m));
-      io.store(variance, Io::template narrow<Real>(v));
+      return;
     }
+
+    const auto random = io.random(c.seed);
+    m = store_moment<Draw::momentum>(io, momentum, m, random);
+    v = store_moment<Draw::second>(io, variance, v, random);
+    Value delta = c.step_size * (m / (Io::sqrt(v) + c.eps));
+    Value iterate = x.value();
+    if (c.last_lookahead_scale != 0) {
+      // Where v was pruned unseen, m/eps would be a huge step that was never taken.
+      const Value last_direction =
+          Io::where_equal(last_v, Value{}, Value{}, last_m / (Io::sqrt(last_v) + c.last_eps));
+      const Value lookahead_offset = c.last_lookahead_scale * last_direction;
+      delta = delta - lookahead_offset;
+      iterate = iterate - lookahead_offset;
+    }
+    x.move(io, delta - c.weight_decay * iterate, random);
   }
 };
 
-// Calls visit(Element{}) with the element type for this rule and sweep. Adam needs no norm, so it
-// never accumulates or applies.
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
-template <class Visitor>
-SGDHESS_INLINE void with_element(const Step& step, Visitor&& visit) {
-  const bool adam = step.rule == Rule::adam;
-  switch (step.sweep) {
-    case Sweep::single:
-      return adam ? visit(AdamElement<Sweep::single>{}) : visit(MomentumElement<Sweep::single>{});
-    case Sweep::measure:
-      return adam ? visit(AdamElement<Sweep::measure>{}) : visit(MomentumElement<Sweep::measure>{});
-    case Sweep::update:
-      return adam ? visit(AdamElement<Sweep::update>{}) : visit(MomentumElement<Sweep::update>{});
-    case Sweep::accumulate: return visit(MomentumElement<Sweep::accumulate>{});
-    case Sweep::apply: return visit(MomentumElement<Sweep::apply>{});
+struct GradientElement {
+  template <class T, class Io, class Squares>
+  static SGDHESS_INLINE void run(const Io& io, const Buffers& b,
+                                 const Coefficients<typename T::Real>& c, Squares& u_squares,
+                                 Squares& g_squares) {
+    using Grad = typename T::Grad;
+    const bool reads_hvp = b.hvp && c.hvp_coef != 0;
+    const auto g_bits = io.load(static_cast<const Grad*>(b.grad), true);
+    const auto h_bits = io.load(static_cast<const Grad*>(b.hvp), reads_hvp);
+    const auto g = c.inv_scale * Io::widen(g_bits);
+    if (reads_hvp) {
+      g_squares.add(g);
+      u_squares.add(g + c.hvp_coef * Io::widen(h_bits));
+    } else {
+      u_squares.add(g);
+    }
   }
+
+  // Where u is g, one sum serves for both.
+  template <class Real>
+  static SGDHESS_INLINE Sums completed(Sums sums, const Buffers& b, const Coefficients<Real>& c) {
+    return b.hvp && c.hvp_coef != 0 ? sums : Sums{sums.momentum, sums.momentum};
+  }
+};
+
+// Calls visit(Element{}, Types<...>{}) for this sweep of a tensor.
+template <class BFloat16, class Float16, class Visitor>
+inline void with_kernel(const Step& step, Format format, Visitor&& visit) {
+  with_types<BFloat16, Float16>(format, [&](auto types) {
+    using T = decltype(types);
+    using Grad = typename T::Grad;
+    if (step.sweep == Sweep::gradient)
+      return visit(GradientElement{}, Types<Grad, Grad, typename T::Real>{});
+    const auto with_rule = [&](auto types) {
+      step.rule == Rule::adam ? visit(AdamElement{}, types) : visit(MomentumElement{}, types);
+    };
+    step.rounds_state ? with_rule(typename T::template WithState<BFloat16>{}) : with_rule(types);
+  });
 }
 
 }  // namespace sgdhess

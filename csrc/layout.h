@@ -19,13 +19,15 @@ SGDHESS_INLINE int64_t chunks_in(int64_t numel) { return (numel + kChunk - 1) / 
 
 enum class Rule : int64_t { sgd, normalized, adaptive, adam };
 
-// A step is one of: single; accumulate then apply; measure then update.
+// A step is one of: single; accumulate then apply; measure then update. With max_grad_norm, a
+// gradient sweep comes before these.
 enum class Sweep : int64_t {
   single,      // the whole step, when nothing in it depends on a sum
   accumulate,  // write m and sum it
   apply,       // clip or normalize, and move x
   measure,     // sum the m that would be written, so that the step can still be skipped
   update,      // the whole step, given the sums
+  gradient,    // sum u = g + c·h, to clip it by, and to skip the step if it is not finite
 };
 
 SGDHESS_INLINE bool computes_sums(Sweep sweep) {
@@ -33,14 +35,19 @@ SGDHESS_INLINE bool computes_sums(Sweep sweep) {
 }
 
 SGDHESS_INLINE bool ends_step(Sweep sweep) {
-  return sweep != Sweep::accumulate && sweep != Sweep::measure;
+  return sweep != Sweep::accumulate && sweep != Sweep::measure && sweep != Sweep::gradient;
+}
+
+// So that each sweep starts on what the one before it left in the cache.
+SGDHESS_INLINE bool runs_backwards(Sweep sweep) {
+  return !computes_sums(sweep) || sweep == Sweep::gradient;
 }
 
 // The dtype of the weights, and of g and h where that is wider.
 enum class Format : int64_t { f32, f64, bf16, f16, bf16_f32, f16_f32 };
 
 struct Sums {
-  double momentum;  // ‖m‖²; a single sweep has no use for it
+  double momentum;  // ‖m‖², which a single sweep has no use for; in the gradient sweep, ‖u‖²
   double gradient;  // ‖g‖²; under Adam ‖v‖², which serves only to reveal an overflow
 };
 
@@ -57,11 +64,13 @@ struct ParamScalars {
 // Device scalars of the whole optimizer. A row of ParamScalars for each parameter follows it.
 struct GlobalScalars {
   Sums sums;
+  Sums gradient_sums;  // those of the gradient sweep
   double past_squared_norms;  // Σ G² up to two steps ago
   double last_squared_norm;
   double skips;
   double momentum_norm;
   double clip_factor;
+  double grad_norm;
 };
 
 SGDHESS_INLINE ParamScalars* param_scalars(GlobalScalars* scalars) {
@@ -85,8 +94,14 @@ struct Step {
   int64_t grad_is_corrected;  // g already holds g + c·h
   int64_t lookahead;
   int64_t skip_nonfinite;
-  double max_norm;  // infinite for none
+  int64_t rounds_state;  // the moments are in bf16
+  double max_norm;       // infinite for none
+  double max_grad_norm;  // 0 for none
 };
+
+SGDHESS_INLINE Sums& sums_of(const Step& step) {
+  return step.sweep == Sweep::gradient ? step.scalars->gradient_sums : step.scalars->sums;
+}
 
 struct Group {
   double lr;
@@ -122,6 +137,7 @@ struct Tensor {
   Format format;
   int64_t active;    // it has a gradient
   int64_t replicas;  // ranks that add this same shard to the sums
+  int64_t position;  // among all of the optimizer's parameters; it seeds the rounding
 };
 
 // One sweep's arguments, in host memory.
@@ -132,11 +148,16 @@ struct Work {
   int64_t tensor_count;
 };
 
-template <class WeightType, class GradType, class RealType>
+template <class WeightType, class GradType, class RealType, class StateType = RealType>
 struct Types {
   using Weight = WeightType;
   using Grad = GradType;
-  using Real = RealType;  // arithmetic and momentum
+  using Real = RealType;    // arithmetic
+  using State = StateType;  // the moments
+  static constexpr bool kRoundsState = sizeof(State) == 2;
+
+  template <class Other>
+  using WithState = Types<Weight, Grad, Real, Other>;
 };
 
 // Calls visit(Types<...>{}). Each platform brings its own 16-bit types.

@@ -5,13 +5,14 @@
 #include <float.h>
 #include <math.h>
 
-#include "layout.h"
+#include "rounding.h"
 
 namespace sgdhess {
 
 // A corrected gradient divides h by the weight of g, so that weight cannot be zero. This one is
-// below rounding. `sgdhess_fused/update/plan.py` has its twin.
+// below rounding. `sgdhess_fused/update/rule.py` has its twin.
 constexpr double kMinGradCoef = 0x1p-50;
+constexpr double kClipEps = 1e-6;  // as in clip_grad_norm_
 
 // What the sums decide for the whole step. Before they are known, only the inputs count.
 struct Decision {
@@ -19,16 +20,30 @@ struct Decision {
   bool skip;
   double norm;  // ‖m‖ before the clip
   double clip;
+  double grad_clip;
 };
 
+SGDHESS_INLINE void check_sums(const Step& step, const Sums sums, Decision& decision) {
+  if (step.skip_nonfinite && !(sums.momentum + sums.gradient <= DBL_MAX)) decision.overflow = true;
+  if (decision.overflow || (step.inputs->may_be_state_init != 0 && sums.gradient == 0))
+    decision.skip = true;
+}
+
 SGDHESS_INLINE Decision decide(const Step& step) {
+  // It writes no state, and trainers log the norm of a step that overflowed too.
+  if (step.sweep == Sweep::gradient) return {false, false, 0, 1, 1};
   const bool overflow = step.inputs->found_inf != 0;
-  Decision decision{overflow, overflow, 0, 1};
+  Decision decision{overflow, overflow, 0, 1, 1};
+  if (step.max_grad_norm != 0) {
+    const Sums sums = step.scalars->gradient_sums;
+    check_sums(step, sums, decision);
+    const double factor = step.max_grad_norm / (sqrt(sums.momentum) + kClipEps);
+    if (!(factor >= 1)) decision.grad_clip = factor;
+  }
   if (computes_sums(step.sweep)) return decision;
 
   const Sums sums = step.scalars->sums;
-  if (step.skip_nonfinite && !(sums.momentum + sums.gradient <= DBL_MAX)) decision.overflow = true;
-  decision.skip = decision.overflow || (step.inputs->may_be_state_init != 0 && sums.gradient == 0);
+  if (step.sweep == Sweep::update) check_sums(step, sums, decision);
   decision.norm = sqrt(sums.momentum);
   if (decision.norm > step.max_norm) decision.clip = step.max_norm / decision.norm;
   return decision;
@@ -71,13 +86,24 @@ SGDHESS_INLINE ParamScalars next_scalars(const Step& step, const Group& group,
   return next;
 }
 
+// The parts of a step that a sweep takes. Known only at run time, they need no kernel each.
+struct Parts {
+  bool updates_momentum;
+  bool stores;
+  bool moves_weights;  // if not, it sums the moments
+};
+
+SGDHESS_INLINE Parts parts_of(Sweep sweep) {
+  return {sweep != Sweep::apply, sweep != Sweep::measure, ends_step(sweep)};
+}
+
 // The numbers that `element.h` multiplies by. It does not read an operand whose weight is zero.
 template <class Real>
 struct Coefficients {
-  Real inv_scale;       // from .grad to g
+  Real inv_scale;       // from .grad to g, clipped
   Real momentum_coef;   // weight of the last m in m
   Real grad_coef;       // weight of g in m
-  Real hvp_coef;        // weight of h: in m, or under Adam in u
+  Real hvp_coef;        // weight of h: in m, or under Adam and in the gradient sweep in u
   Real weight_decay;    // λ; under Adam lr·λ
   Real weight_coef;     // weight of x in m: the decay's gradient
   Real decay_hvp_coef;  // weight of the last direction in m: the decay's Hessian term
@@ -90,13 +116,15 @@ struct Coefficients {
   Real one_minus_beta2;
   Real eps;
   Real last_eps;
+  uint32_t seed;
+  Parts parts;
   bool sums_gradient;  // someone will read ‖g‖²
 };
 
 template <class Real>
 SGDHESS_INLINE Coefficients<Real> make_coefficients(const Step& step, const Group& group,
                                                     const Decision& decision,
-                                                    const ParamScalars& last) {
+                                                    const ParamScalars& last, int64_t position) {
   const ParamScalars next = next_scalars<Real>(step, group, decision, last);
   const bool adam = step.rule == Rule::adam;
   const bool is_first_step = last.step == 0 && !adam;
@@ -105,12 +133,15 @@ SGDHESS_INLINE Coefficients<Real> make_coefficients(const Step& step, const Grou
                                : step.rule == Rule::adaptive ? 1 - grad_coef
                                                              : group.momentum_coef;
   const double hvp_coef = step.lookahead ? 0 : group.correction * momentum_coef;
+  const bool forms_u = adam || step.sweep == Sweep::gradient;
+  const double factor = group.sign * decision.grad_clip;
 
   Coefficients<Real> c;
-  c.inv_scale = Real(group.sign / step.inputs->grad_scale);
+  c.inv_scale = Real(factor / step.inputs->grad_scale);
   c.momentum_coef = Real(momentum_coef);
   c.grad_coef = Real(step.grad_is_corrected ? fmax(grad_coef, kMinGradCoef) : grad_coef);
-  c.hvp_coef = Real(group.sign / step.inputs->hvp_scale * (adam ? hvp_coef / grad_coef : hvp_coef));
+  c.hvp_coef = Real(factor / step.inputs->hvp_scale *
+                    (forms_u ? hvp_coef / fmax(grad_coef, kMinGradCoef) : hvp_coef));
   c.weight_decay = Real(adam ? next.eta * group.weight_decay : group.weight_decay);
   c.weight_coef = Real(grad_coef * group.weight_decay);
   c.decay_hvp_coef = Real(hvp_coef * group.weight_decay * last.step_scale);
@@ -123,8 +154,11 @@ SGDHESS_INLINE Coefficients<Real> make_coefficients(const Step& step, const Grou
   c.one_minus_beta2 = Real(1 - group.beta2);
   c.eps = Real(next.step_eps);
   c.last_eps = Real(last.step_eps);
-  c.sums_gradient =
-      step.sweep == Sweep::measure || (step.rule == Rule::adaptive && !step.grad_is_corrected);
+  c.seed = seed_of(next.step, position);
+  c.parts = parts_of(step.sweep);
+  c.sums_gradient = step.sweep == Sweep::measure ||
+                    (step.rule == Rule::adaptive && !step.grad_is_corrected &&
+                     step.max_grad_norm == 0 && computes_sums(step.sweep));
   return c;
 }
 
@@ -146,10 +180,12 @@ SGDHESS_INLINE void commit_global_scalars(const Step& step, const Decision& deci
   if (decision.skip) return;
   scalars.momentum_norm = sqrt(scalars.sums.momentum);
   scalars.clip_factor = decision.clip;
+  const bool clips_gradient = step.max_grad_norm != 0;
+  if (clips_gradient) scalars.grad_norm = sqrt(scalars.gradient_sums.momentum);
   if (step.rule == Rule::adaptive) {
     scalars.past_squared_norms += scalars.last_squared_norm;
-    scalars.last_squared_norm =
-        step.grad_is_corrected ? step.inputs->squared_norm : scalars.sums.gradient;
+    const double measured = clips_gradient ? scalars.gradient_sums.gradient : scalars.sums.gradient;
+    scalars.last_squared_norm = step.grad_is_corrected ? step.inputs->squared_norm : measured;
   }
 }
 

@@ -30,9 +30,11 @@ def targets():
     compiled = pytest.mark.skipif(HAS_GPU and INTERPRETED, reason="TRITON_INTERPRET=1 is set")
     marks = {
         ("reference", "cpu"): [],
+        ("foreach", "cpu"): [],
         ("native", "cpu"): [],
         ("triton", "cpu"): [needs_triton, interpreted, pytest.mark.slow],
         ("reference", "cuda"): [pytest.mark.gpu],
+        ("foreach", "cuda"): [pytest.mark.gpu],
         ("native", "cuda"): [pytest.mark.gpu],
         ("triton", "cuda"): [pytest.mark.gpu, needs_triton, compiled],
     }

@@ -7,84 +7,133 @@
 namespace sgdhess {
 namespace {
 
-// On x86 the baseline serves only processors from before 2013, and would double the build time.
+// The loops take multiples of this, which every instruction set's vector divides.
+constexpr int64_t kLine = 16;
+
+// The elements after the last whole line, padded with zeros.
+struct Tail {
+  int64_t begin;
+  int64_t count;
+  alignas(64) char lines[6][kLine * sizeof(double)];
+  int used = 0;
+
+  Tail(int64_t end) : begin(end - end % kLine), count(end % kLine) {}
+
+  void* copy_of(const void* buffer, int64_t size) {
+    if (!buffer) return nullptr;
+    char* const line = lines[used++];
+    std::memset(line, 0, sizeof lines[0]);
+    return std::memcpy(line, static_cast<const char*>(buffer) + begin * size, count * size);
+  }
+
+  void write_back(void* buffer, const void* line, int64_t size) const {
+    if (buffer) std::memcpy(static_cast<char*>(buffer) + begin * size, line, count * size);
+  }
+};
+
+// Loops of their own go to the usual dtypes. On x86 the baseline serves only processors from
+// before 2013.
+template <class T>
+constexpr bool kWorthSpecializing =
 #if defined(__x86_64__) && !defined(__AVX2__)
-constexpr bool kWorthSpecializing = false;
-#else
-constexpr bool kWorthSpecializing = true;
+    false &&
 #endif
+    std::is_same_v<typename T::Weight, typename T::Grad> && sizeof(typename T::Real) == 4;
 
 // Buffers and coefficients come by value: the stores below could alias anything behind a reference.
 template <class Element, class T>
-__attribute__((noinline)) Sums sweep_range(const Buffers buffers,
-                                           const Coefficients<typename T::Real> c, int64_t begin,
-                                           int64_t end) {
-  using Real = typename T::Real;
-  constexpr int64_t kVectorSize = CpuIo<Real, true>::kVectorSize;
+__attribute__((noinline)) Sums sweep_lines(Buffers b, Coefficients<typename T::Real> c,
+                                           int64_t begin, int64_t end, int64_t first) {
+  using Io = CpuIo<typename T::Real>;
   CpuSquares momentum, gradient;
-  int64_t offset = begin;
-  // Two vectors of Real are one cache line, and one prefetch.
-  const auto sweep_lines = [&](const Buffers& b,
-                               const Coefficients<Real>& c) __attribute__((always_inline)) {
-    for (; offset + 2 * kVectorSize <= end; offset += 2 * kVectorSize) {
-      Element::template run<T>(CpuIo<Real, true, true>{offset, kVectorSize}, b, c, momentum,
-                               gradient);
-      Element::template run<T>(CpuIo<Real, true>{offset + kVectorSize, kVectorSize}, b, c, momentum,
-                               gradient);
-    }
+  const auto sweep = [&]() __attribute__((always_inline)) {
+    for (int64_t offset = begin; offset < end; offset += Io::kVectorSize)
+      Element::template run<T>(Io{offset, first}, b, c, momentum, gradient);
+    return Sums{momentum.total(), gradient.total()};
   };
-
-  // Assigning what is already so gives the usual settings loops of their own, with few branches.
-  if (kWorthSpecializing && !buffers.second && c.last_lookahead_scale == 0) {
-    Buffers usual_buffers = buffers;
-    Coefficients<Real> usual = c;
-    usual_buffers.second = nullptr;
-    usual.last_lookahead_scale = 0;
-    if (c.weight_decay == 0) {
-      usual.weight_decay = 0;
-      sweep_lines(usual_buffers, usual);
-    } else {
-      sweep_lines(usual_buffers, usual);
+  // Assigning what is already so gives the usual settings loops with few branches.
+  const auto sweep_as = [&](Sweep usual) __attribute__((always_inline)) {
+    c.parts = parts_of(usual);
+    return sweep();
+  };
+  if constexpr (kWorthSpecializing<T> && std::is_same_v<Element, MomentumElement>) {
+    if (!b.second && c.last_lookahead_scale == 0 && c.parts.stores) {
+      b.second = nullptr;
+      c.last_lookahead_scale = 0;
+      if (!c.parts.updates_momentum) return sweep_as(Sweep::apply);
+      return c.parts.moves_weights ? sweep_as(Sweep::single) : sweep_as(Sweep::accumulate);
     }
-  } else {
-    sweep_lines(buffers, c);
   }
-  for (; offset < end; offset += kVectorSize) {
-    const CpuIo<Real, false> io{offset, end - offset < kVectorSize ? end - offset : kVectorSize};
-    Element::template run<T>(io, buffers, c, momentum, gradient);
+  return sweep();
+}
+
+template <class Element, class T>
+Sums sweep_range(const Buffers& b, const Coefficients<typename T::Real>& c, int64_t begin,
+                 int64_t end) {
+  constexpr int64_t kWeight = sizeof(typename T::Weight), kGrad = sizeof(typename T::Grad),
+                    kState = sizeof(typename T::State);
+  constexpr bool kIsGradient = std::is_same_v<Element, GradientElement>;
+  Tail tail(end);
+  Sums sums = sweep_lines<Element, T>(b, c, begin, tail.begin, 0);
+  if (tail.count) {
+    Buffers padded{nullptr, tail.copy_of(b.grad, kGrad), tail.copy_of(b.hvp, kGrad)};
+    if (!kIsGradient) {
+      padded.weight = tail.copy_of(b.weight, kWeight);
+      padded.momentum = tail.copy_of(b.momentum, kState);
+      padded.second = tail.copy_of(b.second, kState);
+      padded.compensation = tail.copy_of(b.compensation, kWeight);
+    }
+    const Sums more = sweep_lines<Element, T>(padded, c, 0, kLine, tail.begin);
+    sums = {sums.momentum + more.momentum, sums.gradient + more.gradient};
+    if (!kIsGradient && c.parts.stores) {
+      tail.write_back(b.weight, padded.weight, kWeight);
+      tail.write_back(b.momentum, padded.momentum, kState);
+      tail.write_back(b.second, padded.second, kState);
+      tail.write_back(b.compensation, padded.compensation, kWeight);
+    }
   }
-  return {momentum.total(), gradient.total()};
+  if constexpr (kIsGradient) return Element::completed(sums, b, c);
+  return sums;
 }
 
 Sums sweep_chunk(const Step& step, const Tensor& tensor, const AnyCoefficients& coefficients,
                  int64_t begin, int64_t end) {
   Sums sums{};
-  with_types<BFloat16, Float16>(tensor.format, [&](auto types) {
+  with_kernel<BFloat16, Float16>(step, tensor.format, [&](auto element, auto types) {
+    using Element = decltype(element);
     using T = decltype(types);
-    with_element(step, [&](auto element) {
-      using Element = decltype(element);
-      if constexpr (sizeof(typename T::Real) == 8) {
-        sums = sweep_range<Element, T>(tensor.buffers, coefficients.wide, begin, end);
-      } else {
-        sums = sweep_range<Element, T>(tensor.buffers, coefficients.narrow, begin, end);
-      }
-    });
+#if defined(__AVX512BF16__)
+    // Only bf16 weights are ever rounded to the nearest bf16.
+    if constexpr (!std::is_same_v<typename T::Weight, BFloat16>)
+      sums = avx512_functions.sweep(step, tensor, coefficients, begin, end);
+    else
+#endif
+    if constexpr (sizeof(typename T::Real) == 8)
+      sums = sweep_range<Element, T>(tensor.buffers, coefficients.wide, begin, end);
+    else sums = sweep_range<Element, T>(tensor.buffers, coefficients.narrow, begin, end);
   });
   return sums;
 }
 
-template <class Real>
-void displacement_range(const Displacement d, double factor, int64_t offset, int64_t end) {
-  constexpr int64_t kVectorSize = CpuIo<Real, true>::kVectorSize;
-  const Real scale = Real(*d.scale * factor), eps = d.eps ? Real(*d.eps) : Real(0);
-  for (; offset + kVectorSize <= end; offset += kVectorSize)
-    write_displacement(CpuIo<Real, true>{offset, kVectorSize}, d, scale, eps);
-  if (offset < end) write_displacement(CpuIo<Real, false>{offset, end - offset}, d, scale, eps);
-}
-
-void displacement_chunk(const Displacement& tensor, double factor, bool is_f64, int64_t begin,
+void displacement_chunk(const Displacements& work, const Displacement& d, int64_t begin,
                         int64_t end) {
-  (is_f64 ? displacement_range<double> : displacement_range<float>)(tensor, factor, begin, end);
+  with_displacement_types<BFloat16>(work, [&](auto types) {
+    using T = decltype(types);
+    using Real = typename T::Real;
+    const Real scale = Real(*d.scale * *work.factor), eps = d.eps ? Real(*d.eps) : Real(0);
+    const auto write_lines = [=](const Displacement d, int64_t offset, int64_t end) {
+      for (; offset < end; offset += CpuIo<Real>::kVectorSize)
+        write_displacement<T>(CpuIo<Real>{offset, 0}, d, scale, eps);
+    };
+    Tail tail(end);
+    write_lines(d, begin, tail.begin);
+    if (!tail.count) return;
+    Real result[kLine];
+    constexpr int64_t kState = sizeof(typename T::State);
+    write_lines({result, tail.copy_of(d.direction, kState), tail.copy_of(d.variance, kState)}, 0,
+                kLine);
+    tail.write_back(d.result, result, sizeof(Real));
+  });
 }
 
 }  // namespace

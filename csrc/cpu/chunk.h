@@ -15,7 +15,7 @@ union AnyCoefficients {
 using ChunkFunction = Sums(const Step& step, const Tensor& tensor,
                            const AnyCoefficients& coefficients, int64_t begin, int64_t end);
 
-using DisplacementFunction = void(const Displacement& tensor, double factor, bool is_f64,
+using DisplacementFunction = void(const Displacements& work, const Displacement& tensor,
                                   int64_t begin, int64_t end);
 
 struct ChunkFunctions {
@@ -25,5 +25,7 @@ struct ChunkFunctions {
 
 extern const ChunkFunctions baseline_functions;
 extern const ChunkFunctions avx2_functions;
+extern const ChunkFunctions avx512_functions;
+extern const ChunkFunctions avx512_bf16_functions;
 
 }  // namespace sgdhess

@@ -15,21 +15,41 @@ struct Chunk {
   Sums sums;
 };
 
-bool has_avx2() {
+struct InstructionSet {
+  std::string name;
+  const ChunkFunctions* functions;
+};
+
+// Fastest first. Each needs all of those after it.
+std::vector<InstructionSet> find_instruction_sets() {
+  std::vector<InstructionSet> found{{"baseline", &baseline_functions}};
 #if defined(SGDHESS_WITH_AVX2)
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-         __builtin_cpu_supports("f16c");
-#else
-  return false;
+#define SGDHESS_HAS __builtin_cpu_supports
+  if (!(SGDHESS_HAS("avx2") && SGDHESS_HAS("fma") && SGDHESS_HAS("f16c"))) return found;
+  found.insert(found.begin(), {"avx2", &avx2_functions});
 #endif
+#if defined(SGDHESS_WITH_AVX512)
+  if (!(SGDHESS_HAS("avx512f") && SGDHESS_HAS("avx512bw") && SGDHESS_HAS("avx512dq") &&
+        SGDHESS_HAS("avx512vl")))
+    return found;
+  found.insert(found.begin(), {"avx512", &avx512_functions});
+#endif
+#if defined(SGDHESS_WITH_AVX512_BF16)
+  if (SGDHESS_HAS("avx512bf16")) found.insert(found.begin(), {"avx512_bf16", &avx512_bf16_functions});
+#endif
+  return found;
 }
 
-const ChunkFunctions& functions_for(const std::string& instruction_set) {
-#if defined(SGDHESS_WITH_AVX2)
-  if (instruction_set == "avx2" && has_avx2()) return avx2_functions;
-#endif
-  if (instruction_set == "baseline") return baseline_functions;
-  throw std::invalid_argument("no CPU kernels for the instruction set " + instruction_set);
+const std::vector<InstructionSet>& instruction_sets() {
+  static const std::vector<InstructionSet> found = find_instruction_sets();
+  return found;
+}
+
+const ChunkFunctions& functions_for(const std::string& name) {
+  for (const InstructionSet& each : instruction_sets()) {
+    if (each.name == name) return *each.functions;
+  }
+  throw std::invalid_argument("no CPU kernels for the instruction set " + name);
 }
 
 Sums sweep_chunks(const Work& work, const Decision& decision, ChunkFunction* sweep_chunk,
@@ -42,9 +62,10 @@ Sums sweep_chunks(const Work& work, const Decision& decision, ChunkFunction* swe
     const Tensor& tensor = work.tensors[i];
     const Group& group = work.groups[tensor.group];
     const ParamScalars& scalars = param_scalars(step.scalars)[tensor.row];
+    AnyCoefficients& c = coefficients[i];
     if (tensor.format == Format::f64)
-      coefficients[i].wide = make_coefficients<double>(step, group, decision, scalars);
-    else coefficients[i].narrow = make_coefficients<float>(step, group, decision, scalars);
+      c.wide = make_coefficients<double>(step, group, decision, scalars, tensor.position);
+    else c.narrow = make_coefficients<float>(step, group, decision, scalars, tensor.position);
     for (int64_t begin = 0; begin < tensor.numel; begin += kChunk) chunks.push_back({i, begin, {}});
     elements += tensor.numel;
   }
@@ -54,8 +75,7 @@ Sums sweep_chunks(const Work& work, const Decision& decision, ChunkFunction* swe
   [[maybe_unused]] const int64_t run = std::clamp<int64_t>(count / (16 * threads), 1, 64);
 #pragma omp parallel for schedule(dynamic, run) num_threads(threads) if (elements > 2 * kChunk)
   for (int64_t i = 0; i < count; ++i) {
-    // A second sweep runs backwards, to start on what the first left in the cache.
-    Chunk& chunk = chunks[computes_sums(step.sweep) ? i : count - 1 - i];
+    Chunk& chunk = chunks[runs_backwards(step.sweep) ? count - 1 - i : i];
     const Tensor& tensor = work.tensors[chunk.tensor];
     const int64_t end = std::min(chunk.begin + kChunk, tensor.numel);
     chunk.sums = sweep_chunk(step, tensor, coefficients[chunk.tensor], chunk.begin, end);
@@ -73,8 +93,9 @@ Sums sweep_chunks(const Work& work, const Decision& decision, ChunkFunction* swe
 }  // namespace
 
 std::vector<std::string> cpu_instruction_sets() {
-  if (has_avx2()) return {"avx2", "baseline"};
-  return {"baseline"};
+  std::vector<std::string> names;
+  for (const InstructionSet& each : instruction_sets()) names.push_back(each.name);
+  return names;
 }
 
 void sweep_cpu(const Work& work, const std::string& instruction_set, int threads) {
@@ -82,7 +103,7 @@ void sweep_cpu(const Work& work, const std::string& instruction_set, int threads
   const Step& step = work.step;
   const Decision decision = decide(step);
   const Sums sums = decision.skip ? Sums{} : sweep_chunks(work, decision, sweep_chunk, threads);
-  if (computes_sums(step.sweep)) step.scalars->sums = sums;
+  if (computes_sums(step.sweep)) sums_of(step) = sums;
   if (!ends_step(step.sweep)) return;
 
   for (int64_t i = 0; i < work.tensor_count; ++i) {
@@ -110,7 +131,7 @@ void displacements_cpu(const Displacements& work, const std::string& instruction
   for (int64_t i = 0; i < int64_t(chunks.size()); ++i) {
     const Displacement& tensor = work.tensors[chunks[i].tensor];
     const int64_t end = std::min(chunks[i].begin + kChunk, tensor.numel);
-    write(tensor, *work.factor, work.is_f64, chunks[i].begin, end);
+    write(work, tensor, chunks[i].begin, end);
   }
 }
 

@@ -1,8 +1,8 @@
 // The CPU's `Io` (see element.h), on the compiler's portable vector types.
 //
-// Every instruction set uses the same 32-byte vectors and the same roundings, so all give the
-// same bits. Everything here has internal linkage: this file is compiled once per instruction set,
-// and the linker must not swap one's code for another's.
+// Every instruction set uses the same roundings and sums in the same order, so all give the same
+// bits. Everything here has internal linkage: this file is compiled once per instruction set, and
+// the linker must not swap one's code for another's.
 #pragma once
 
 #include <cstdint>
@@ -10,19 +10,38 @@
 #include <type_traits>
 
 #if defined(__AVX2__)
+// GCC 12 takes the header's own undefined vectors for mistakes.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
-#include "../layout.h"
+#include "../rounding.h"
 
 namespace sgdhess {
 namespace {
 
-using F32 = float __attribute__((vector_size(32)));
-using F64 = double __attribute__((vector_size(32)));
-using U32 = uint32_t __attribute__((vector_size(32)));
-using I32 = int32_t __attribute__((vector_size(32)));
-using U16 = uint16_t __attribute__((vector_size(16)));
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#else
+constexpr int kVectorBytes = 32;
+#endif
+
+template <class T, int N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N = kVectorBytes / sizeof(T)>
+using Vector = typename VectorOf<T, N>::Type;
+
+using F32 = Vector<float>;
+using U32 = Vector<uint32_t>;
+using I32 = Vector<int32_t>;
+using U16 = Vector<uint16_t, kVectorBytes / 4>;
 
 struct BFloat16 {
   uint16_t bits;
@@ -47,12 +66,10 @@ SGDHESS_INLINE void write(void* address, Vector bits) {
   static_cast<Unaligned<Vector>*>(address)->bits = bits;
 }
 
-SGDHESS_INLINE U32 select(I32 mask, U32 yes, U32 no) { return mask ? yes : no; }
-
-// A vector of `Stored` in a register. All narrowing rounds to nearest, ties to even.
-template <class Stored>
+// N of `Stored` in a register. `narrow` rounds to nearest, ties to even.
+template <class Stored, int N>
 struct Packed {
-  using Value = std::conditional_t<sizeof(Stored) == 4, F32, F64>;
+  using Value = Vector<Stored, N>;
   Value bits;
   static SGDHESS_INLINE Packed load(const void* address) { return {read<Value>(address)}; }
   SGDHESS_INLINE void store(void* address) const { write(address, bits); }
@@ -61,56 +78,85 @@ struct Packed {
 };
 
 // Held as the floats that they are, so that widening a rounded value again is free.
-template <>
-struct Packed<BFloat16> {
-  U32 bits;
+template <int N>
+struct Packed<BFloat16, N> {
+  using Floats = Vector<float, N>;
+  using Words = Vector<uint32_t, N>;
+  using Halves = Vector<uint16_t, N>;
+  Words bits;
 
-#if defined(__AVX2__)
   static SGDHESS_INLINE Packed load(const void* address) {
-    const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(address));
-    const U32 spread{0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
-                     0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
-    return {U32(_mm256_shuffle_epi8(twice, __m256i(spread)))};
-  }
-
-  SGDHESS_INLINE void store(void* address) const {
-    const U32 gather{0x07060302, 0x0f0e0b0a, 0, 0, 0, 0, 0x07060302, 0x0f0e0b0a};
-    const __m256i halves = _mm256_shuffle_epi8(__m256i(bits), __m256i(gather));
-    write(address, _mm_blend_epi32(_mm256_castsi256_si128(halves),
-                                   _mm256_extracti128_si256(halves, 1), 0b1100));
-  }
-#else
-  static SGDHESS_INLINE Packed load(const void* address) {
-    return {__builtin_convertvector(read<U16>(address), U32) << 16};
-  }
-
-  SGDHESS_INLINE void store(void* address) const {
-    write(address, __builtin_convertvector(bits >> 16, U16));
-  }
+#if defined(__AVX512F__)
+    if constexpr (N == 16) return {Words(_mm512_cvtepu16_epi32(read<__m256i>(address))) << 16};
 #endif
+#if defined(__AVX2__)
+    if constexpr (N == 8) {
+      const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(address));
+      const Words spread{0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                         0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+      return {Words(_mm256_shuffle_epi8(twice, __m256i(spread)))};
+    }
+#endif
+    return {__builtin_convertvector(read<Halves>(address), Words) << 16};
+  }
 
-  SGDHESS_INLINE F32 widen() const { return F32(bits); }
+  SGDHESS_INLINE void store(void* address) const {
+#if defined(__AVX2__)
+    if constexpr (N == 8) {
+      const Words gather{0x07060302, 0x0f0e0b0a, 0, 0, 0, 0, 0x07060302, 0x0f0e0b0a};
+      const __m256i halves = _mm256_shuffle_epi8(__m256i(bits), __m256i(gather));
+      return write(address, _mm_blend_epi32(_mm256_castsi256_si128(halves),
+                                            _mm256_extracti128_si256(halves, 1), 0b1100));
+    }
+#endif
+    write(address, __builtin_convertvector(bits >> 16, Halves));
+  }
 
-  // A NaN becomes all ones, because rounding could carry its payload over into a zero.
-  static SGDHESS_INLINE Packed narrow(F32 value) {
-    const U32 wide = U32(value);
-    return {((wide + 0x7fff + ((wide >> 16) & 1)) | U32(value != value)) & 0xffff0000};
+  SGDHESS_INLINE Floats widen() const { return bit_cast<Floats>(bits); }
+
+  static SGDHESS_INLINE Packed narrow(Floats value) {
+#if defined(__AVX512BF16__)
+    // The instruction flushes subnormals to zero and has NaNs of its own.
+    constexpr int kSubnormalOrNan = 0xa1;
+    if constexpr (N == 16) {
+      if (__builtin_expect(!_mm512_fpclass_ps_mask(value, kSubnormalOrNan), 1))
+        return {Words(_mm512_cvtepu16_epi32(__m256i(_mm512_cvtneps_pbh(value)))) << 16};
+    }
+#endif
+    // A NaN becomes all ones, because rounding could carry its payload over into a zero.
+    const Words wide = bit_cast<Words>(value);
+    return {((wide + 0x7fff + ((wide >> 16) & 1)) | Words(value != value)) & 0xffff0000};
+  }
+
+  static SGDHESS_INLINE Packed round(Floats value, Words noise) {
+    return {bit_cast<Words>(round_to_bfloat16(value, noise))};
   }
 };
 
-template <>
-struct Packed<Float16> {
+template <int N>
+struct Packed<Float16, N> {
   U16 bits;
   static SGDHESS_INLINE Packed load(const void* address) { return {read<U16>(address)}; }
   SGDHESS_INLINE void store(void* address) const { write(address, bits); }
 
-#if defined(__F16C__)
+  static SGDHESS_INLINE Packed round(F32 value, U32 noise) {
+    return narrow(round_to_float16(value, noise));
+  }
+
+#if defined(__AVX512F__)
+  SGDHESS_INLINE F32 widen() const { return F32(_mm512_cvtph_ps(__m256i(bits))); }
+  static SGDHESS_INLINE Packed narrow(F32 value) {
+    return {U16(_mm512_cvtps_ph(__m512(value), _MM_FROUND_TO_NEAREST_INT))};
+  }
+#elif defined(__F16C__)
   SGDHESS_INLINE F32 widen() const { return F32(_mm256_cvtph_ps(__m128i(bits))); }
   static SGDHESS_INLINE Packed narrow(F32 value) {
     return {U16(_mm256_cvtps_ph(__m256(value), _MM_FROUND_TO_NEAREST_INT))};
   }
 #else
   static constexpr uint32_t kRebias = (127 - 15) << 23;
+
+  static SGDHESS_INLINE U32 select(I32 mask, U32 yes, U32 no) { return mask ? yes : no; }
 
   SGDHESS_INLINE F32 widen() const {
     const U32 wide = __builtin_convertvector(bits, U32), size = wide & 0x7fff;
@@ -134,46 +180,34 @@ struct Packed<Float16> {
 #endif
 };
 
-// `whole` is false for the last, short vector of a tensor.
-template <class Real, bool whole, bool prefetches = false>
+// One whole vector.
+template <class Real>
 struct CpuIo {
-  using Value = typename Packed<Real>::Value;
+  static constexpr int kVectorSize = kVectorBytes / sizeof(Real);
+  using Value = Vector<Real>;
+  using Words = Vector<uint32_t, kVectorSize>;
   template <class Stored>
-  using Bits = Packed<Stored>;
-  static constexpr int64_t kVectorSize = sizeof(Value) / sizeof(Real);
+  using Bits = Packed<Stored, kVectorSize>;
 
   int64_t offset;
-  int64_t count;
+  int64_t first;  // the index of the element at offset 0
 
   template <class Stored>
   SGDHESS_INLINE Bits<Stored> load(const Stored* base, bool wanted) const {
-    if (!wanted) return Bits<Stored>::narrow(Value{});
-    if constexpr (whole) {
-      // 16-bit sweeps do enough arithmetic to leave the processor's own prefetcher behind.
-      if constexpr (prefetches)
-        __builtin_prefetch(reinterpret_cast<const char*>(base + offset) + 512);
-      return Bits<Stored>::load(base + offset);
-    } else {
-      Stored padded[kVectorSize]{};
-      std::memcpy(padded, base + offset, count * sizeof(Stored));
-      return Bits<Stored>::load(padded);
-    }
+    if (!wanted) return Bits<Stored>{{}};
+    // 16-bit sweeps do enough arithmetic to leave the processor's own prefetcher behind.
+    __builtin_prefetch(reinterpret_cast<const char*>(base + offset) + 512);
+    return Bits<Stored>::load(base + offset);
   }
 
   template <class Stored>
   SGDHESS_INLINE void store(Stored* base, Bits<Stored> packed) const {
-    if constexpr (whole) {
-      packed.store(base + offset);
-    } else {
-      Stored padded[kVectorSize];
-      packed.store(padded);
-      std::memcpy(base + offset, padded, count * sizeof(Stored));
-    }
+    packed.store(base + offset);
   }
 
   template <class Stored>
   static SGDHESS_INLINE Value widen(Bits<Stored> packed) {
-    return packed.widen();
+    return __builtin_convertvector(packed.widen(), Value);
   }
 
   template <class Stored>
@@ -181,12 +215,26 @@ struct CpuIo {
     return Bits<Stored>::narrow(value);
   }
 
+  SGDHESS_INLINE Words random(uint32_t seed) const {
+    static constexpr uint32_t kLanes[]{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return scramble(read<Words>(kLanes) + (seed + uint32_t(first + offset)));
+  }
+
+  template <class Stored, Draw draw>
+  static SGDHESS_INLINE Bits<Stored> round(Value value, Words random) {
+    using Floats = Vector<float, kVectorSize>;
+    return Bits<Stored>::round(__builtin_convertvector(value, Floats), noise<draw>(random));
+  }
+
   static SGDHESS_INLINE Value where_equal(Value a, Value b, Value yes, Value no) {
     return a == b ? yes : no;
   }
 
   static SGDHESS_INLINE Value sqrt(Value value) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    if constexpr (sizeof(Real) == 4) return _mm512_sqrt_ps(value);
+    else return _mm512_sqrt_pd(value);
+#elif defined(__AVX2__)
     if constexpr (sizeof(Real) == 4) return _mm256_sqrt_ps(value);
     else return _mm256_sqrt_pd(value);
 #else
@@ -196,15 +244,37 @@ struct CpuIo {
   }
 };
 
-// Squares are taken in fp64, where no fp32 value overflows or vanishes.
+// Squares are taken in fp64, where no fp32 value overflows or vanishes. Those of fp32 values are
+// exact, so fusing the addition changes no bit. Element i joins sum i mod 8.
+#if defined(__AVX512F__)
 struct CpuSquares {
+  Vector<double> sums{};
+
+  SGDHESS_INLINE void add(Vector<double> value) { sums += value * value; }
+
+  SGDHESS_INLINE void add(F32 value) {
+    const __m512d first = _mm512_cvtps_pd(_mm512_castps512_ps256(value));
+    const __m512d second = _mm512_cvtps_pd(_mm512_extractf32x8_ps(value, 1));
+    sums = _mm512_fmadd_pd(second, second, _mm512_fmadd_pd(first, first, sums));
+  }
+
+  SGDHESS_INLINE double total() const {
+    return ((sums[0] + sums[4]) + (sums[1] + sums[5])) + ((sums[2] + sums[6]) + (sums[3] + sums[7]));
+  }
+};
+#else
+struct CpuSquares {
+  using F64 = Vector<double>;
   F64 low{}, high{};
 
-  SGDHESS_INLINE void add(F64 value) { low += value * value; }
+  SGDHESS_INLINE void add(F64 value) {
+    const F64 sum = low + value * value;
+    low = high;
+    high = sum;
+  }
 
   SGDHESS_INLINE void add(F32 value) {
 #if defined(__AVX2__)
-    // These squares are exact, so fusing the addition changes no bit.
     const __m256d first = _mm256_cvtps_pd(_mm256_castps256_ps128(value));
     const __m256d second = _mm256_cvtps_pd(_mm256_extractf128_ps(value, 1));
     low = _mm256_fmadd_pd(first, first, low);
@@ -222,6 +292,7 @@ struct CpuSquares {
     return (sum[0] + sum[1]) + (sum[2] + sum[3]);
   }
 };
+#endif
 
 }  // namespace
 }  // namespace sgdhess

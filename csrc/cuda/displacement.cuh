@@ -18,9 +18,10 @@ struct DisplacementLaunch {
 
 static_assert(sizeof(DisplacementLaunch) <= 32764, "CUDA's limit on kernel arguments");
 
-template <class Real>
+template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     displacement_kernel(const DisplacementLaunch __grid_constant__ launch) {
+  using Real = typename T::Real;
   int low = 0, high = launch.count - 1;
   while (low < high) {
     const int middle = (low + high + 1) / 2;
@@ -39,10 +40,10 @@ __global__ void __launch_bounds__(kThreads, 4)
   int at = int(threadIdx.x) * kVectorSize;
 #pragma unroll 1
   for (; at < whole_length; at += kThreads * kVectorSize)
-    write_displacement(CudaIo<Real, kVectorSize, true>{begin + at, kVectorSize}, d, scale, eps);
+    write_displacement<T>(CudaIo<Real, kVectorSize, true>{begin + at, kVectorSize}, d, scale, eps);
 #pragma unroll 1
   for (; at < length; at += kThreads * kVectorSize)
-    write_displacement(CudaIo<Real, kVectorSize, false>{begin + at, length - at}, d, scale, eps);
+    write_displacement<T>(CudaIo<Real, kVectorSize, false>{begin + at, length - at}, d, scale, eps);
 }
 
 }  // namespace sgdhess

@@ -11,19 +11,17 @@ namespace sgdhess {
 constexpr int kWarp = 32;
 
 template <class Element>
-constexpr Sweep kSweep = Sweep::single;
-template <template <Sweep> class Element, Sweep sweep>
-constexpr Sweep kSweep<Element<sweep>> = sweep;
+constexpr bool kIsAdam = std::is_same_v<Element, AdamElement>;
 template <class Element>
-constexpr bool kIsAdam = std::is_same_v<Element, AdamElement<kSweep<Element>>>;
+constexpr bool kIsGradient = std::is_same_v<Element, GradientElement>;
 
 // The step, with what the choice of kernel implies made known to the compiler, which then drops
 // the scalar code of the other rules and sweeps.
 template <class Element>
 __device__ __forceinline__ Step step_of(const Launch& launch) {
   Step step = launch.step;
-  step.sweep = kSweep<Element>;
-  if (kIsAdam<Element>) step.rule = Rule::adam;
+  if (kIsGradient<Element>) step.sweep = Sweep::gradient;
+  else if (kIsAdam<Element>) step.rule = Rule::adam;
   else if (step.rule == Rule::adam) __builtin_unreachable();
   return step;
 }
@@ -79,7 +77,9 @@ __device__ __forceinline__ Sums sweep_chunk(const LaunchTensor& tensor,
     const CudaIo<Real, kVectorSize, false> io{begin + at, length - at};
     Element::template run<T>(io, buffers, c, momentum, gradient);
   }
-  return {momentum.sum, gradient.sum};
+  const Sums sums{momentum.sum, gradient.sum};
+  if constexpr (kIsGradient<Element>) return Element::completed(sums, buffers, c);
+  else return sums;
 }
 
 // Run by the last block alone, when no other reads the device scalars any more.
@@ -96,8 +96,8 @@ __device__ __forceinline__ void finalize(const Launch& launch, const Step& step,
     }
     sums = sum_over_block(sums);
     if (threadIdx.x == 0) {
-      const Sums earlier = launch.first ? Sums{} : step.scalars->sums;
-      step.scalars->sums = {earlier.momentum + sums.momentum, earlier.gradient + sums.gradient};
+      const Sums earlier = launch.first ? Sums{} : sums_of(step);
+      sums_of(step) = {earlier.momentum + sums.momentum, earlier.gradient + sums.gradient};
     }
   }
   if (!ends_step(step.sweep)) return;
@@ -115,11 +115,8 @@ __device__ __forceinline__ void finalize(const Launch& launch, const Step& step,
 // registers allow without a spill.
 template <class Element, class T>
 SGDHESS_INLINE constexpr int resident_blocks() {
-  if (std::is_same_v<typename T::Weight, float>) return 4;
-#if __CUDA_ARCH__ < 1000  // later chips need more than 64 registers for this with 16-bit weights
-  if (kSweep<Element> == Sweep::apply) return 4;
-#endif
-  return kIsAdam<Element> && kSweep<Element> != Sweep::measure ? 2 : 3;
+  if (kIsGradient<Element> || std::is_same_v<typename T::Weight, float>) return 4;
+  return kIsAdam<Element> || sizeof(typename T::Real) == 8 ? 2 : 3;
 }
 
 // One kernel for each element type: a single one would give them all the registers of Adam's.
@@ -138,7 +135,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<Element, T>())
     decision = decide(step);
     if (has_chunk) {
       coefficients = make_coefficients<Real>(step, launch.groups[tensor.group], decision,
-                                             param_scalars(step.scalars)[tensor.row]);
+                                             param_scalars(step.scalars)[tensor.row],
+                                             tensor.position);
     }
   }
   __syncthreads();  // thread 0 has made the coefficients

@@ -27,10 +27,11 @@ struct LaunchTensor {
   int64_t numel;
   int32_t first_block;
   int32_t row;
-  int32_t replicas;
-  uint8_t group;
-  bool active;
-  bool aligned;  // every buffer starts on a 16-byte boundary
+  int32_t position;
+  uint32_t replicas : 24;
+  uint32_t group : 6;
+  uint32_t active : 1;
+  uint32_t aligned : 1;  // every buffer starts on a 16-byte boundary
 };
 
 // Whole tensors of one format. A block takes one chunk.
@@ -90,8 +91,9 @@ void pack_launches(const Work& work, Scratch* scratch, Submit&& submit) {
       launch->tensors[launch->tensor_count++] = {
           tensor.buffers,           tensor.numel,
           launch->chunk_count,      int32_t(tensor.row),
-          int32_t(tensor.replicas), uint8_t(group),
-          tensor.active != 0,       is_aligned(tensor.buffers)};
+          int32_t(tensor.position), uint32_t(tensor.replicas),
+          uint32_t(group),          tensor.active != 0,
+          is_aligned(tensor.buffers)};
       launch->chunk_count += int32_t(chunks_in(tensor.numel));
     }
 

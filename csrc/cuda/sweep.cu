@@ -25,7 +25,7 @@ std::string why_cuda_unavailable(int device) {
     check(cudaSetDevice(device));
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(
-        &attributes, sweep_kernel<MomentumElement<Sweep::single>, Types<float, float, float>>));
+        &attributes, sweep_kernel<MomentumElement, Types<float, float, float>>));
   } catch (const std::runtime_error& error) {
     return error.what();
   }
@@ -35,13 +35,11 @@ std::string why_cuda_unavailable(int device) {
 void sweep_cuda(const Work& work, Scratch* scratch, int device, void* stream) {
   check(cudaSetDevice(device));
   pack_launches(work, scratch, [&](Launch& launch, Format format) {
-    with_types<__nv_bfloat16, __half>(format, [&](auto types) {
-      with_element(launch.step, [&](auto element) {
-        void* arguments[] = {&launch};
-        check(cudaLaunchKernel(sweep_kernel<decltype(element), decltype(types)>,
-                               dim3(blocks_of(launch)), dim3(kThreads), arguments, 0,
-                               static_cast<cudaStream_t>(stream)));
-      });
+    with_kernel<__nv_bfloat16, __half>(launch.step, format, [&](auto element, auto types) {
+      void* arguments[] = {&launch};
+      check(cudaLaunchKernel(sweep_kernel<decltype(element), decltype(types)>,
+                             dim3(blocks_of(launch)), dim3(kThreads), arguments, 0,
+                             static_cast<cudaStream_t>(stream)));
     });
   });
 }
@@ -59,9 +57,10 @@ void displacements_cuda(const Displacements& work, int device, void* stream) {
       blocks += int32_t(chunks_in(launch->tensors[i].numel));
     }
     void* arguments[] = {launch.get()};
-    check(cudaLaunchKernel(work.is_f64 ? displacement_kernel<double> : displacement_kernel<float>,
-                           dim3(blocks), dim3(kThreads), arguments, 0,
-                           static_cast<cudaStream_t>(stream)));
+    with_displacement_types<__nv_bfloat16>(work, [&](auto types) {
+      check(cudaLaunchKernel(displacement_kernel<decltype(types)>, dim3(blocks), dim3(kThreads),
+                             arguments, 0, static_cast<cudaStream_t>(stream)));
+    });
   }
 }
 

@@ -7,12 +7,12 @@
 #include <math.h>
 #include <type_traits>
 
-#include "../layout.h"
+#include "../rounding.h"
 
 namespace sgdhess {
 
 template <class T, int N>
-struct alignas(16) Vector {
+struct Vector {
   T at[N];
 };
 
@@ -38,12 +38,16 @@ SGDHESS_ELEMENTWISE(T, SGDHESS_VECTOR, *, left* right.at[i])
 template <class Real, int N, bool whole>
 struct CudaIo {
   using Value = Vector<Real, N>;
+  using Words = Vector<uint32_t, N>;
 
   // Opaque words, so that a load stays one instruction and is not picked apart where it lands.
   template <class Stored>
   struct Bits {
-    static constexpr int kWords = N * sizeof(Stored) / sizeof(uint4);
-    uint4 word[kWords];
+    static constexpr int kBytes = N * sizeof(Stored);
+    using Word =
+        std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>;
+    static constexpr int kWords = kBytes / sizeof(Word);
+    Word word[kWords];
   };
 
   int64_t offset;
@@ -52,10 +56,11 @@ struct CudaIo {
   template <class Stored>
   SGDHESS_INLINE Bits<Stored> load(const Stored* base, bool wanted) const {
     if constexpr (whole) {
+      using Word = typename Bits<Stored>::Word;
       Bits<Stored> bits;
 #pragma unroll
       for (int i = 0; i < bits.kWords; ++i) {
-        bits.word[i] = wanted ? reinterpret_cast<const uint4*>(base + offset)[i] : uint4{};
+        bits.word[i] = wanted ? reinterpret_cast<const Word*>(base + offset)[i] : Word{};
       }
       return bits;
     } else {
@@ -63,20 +68,21 @@ struct CudaIo {
 #pragma unroll
       for (int i = 0; i < N; ++i)
         elements.at[i] = wanted && i < count ? base[offset + i] : Stored(0.0f);
-      return cast<Bits<Stored>>(elements);
+      return bit_cast<Bits<Stored>>(elements);
     }
   }
 
   template <class Stored>
   SGDHESS_INLINE void store(Stored* base, const Bits<Stored>& bits) const {
     if constexpr (whole) {
+      using Word = typename Bits<Stored>::Word;
       // Counted in words: given an address counted in elements, nvcc may split the store.
-      const uint64_t first = uint64_t(offset) / (sizeof(uint4) / sizeof(Stored));
+      const uint64_t first = uint64_t(offset) / (sizeof(Word) / sizeof(Stored));
 #pragma unroll
       for (int i = 0; i < bits.kWords; ++i)
-        reinterpret_cast<uint4*>(base)[first + i] = bits.word[i];
+        reinterpret_cast<Word*>(base)[first + i] = bits.word[i];
     } else {
-      const auto elements = cast<Vector<Stored, N>>(bits);
+      const auto elements = bit_cast<Vector<Stored, N>>(bits);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         if (i < count) base[offset + i] = elements.at[i];
@@ -86,12 +92,33 @@ struct CudaIo {
 
   template <class Stored>
   static SGDHESS_INLINE Value widen(const Bits<Stored>& bits) {
-    return convert<Real>(cast<Vector<Stored, N>>(bits));
+    return convert<Real>(bit_cast<Vector<Stored, N>>(bits));
   }
 
   template <class Stored>
   static SGDHESS_INLINE Bits<Stored> narrow(const Value& value) {
-    return cast<Bits<Stored>>(convert<Stored>(value));
+    return bit_cast<Bits<Stored>>(convert<Stored>(value));
+  }
+
+  SGDHESS_INLINE Words random(uint32_t seed) const {
+    Words words;
+#pragma unroll
+    for (int i = 0; i < N; ++i) words.at[i] = scramble(seed + uint32_t(offset) + i);
+    return words;
+  }
+
+  template <class Stored, Draw draw>
+  static SGDHESS_INLINE Bits<Stored> round(const Value& value, const Words& random) {
+    Vector<uint16_t, N> halves;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float each = float(value.at[i]);
+      const uint32_t added = noise<draw>(random.at[i]);
+      if constexpr (std::is_same_v<Stored, __half>)
+        halves.at[i] = bit_cast<uint16_t>(__half(round_to_float16(each, added)));
+      else halves.at[i] = uint16_t(bit_cast<uint32_t>(round_to_bfloat16(each, added)) >> 16);
+    }
+    return bit_cast<Bits<Stored>>(halves);
   }
 
   static SGDHESS_INLINE Value where_equal(const Value& a, const Value& b, Value yes,
@@ -111,14 +138,6 @@ struct CudaIo {
   }
 
  private:
-  template <class To, class From>
-  static SGDHESS_INLINE To cast(const From& from) {
-    static_assert(sizeof(To) == sizeof(From));
-    To to;
-    memcpy(static_cast<void*>(&to), &from, sizeof(To));
-    return to;
-  }
-
   template <class To, class From>
   static SGDHESS_INLINE Vector<To, N> convert(const Vector<From, N>& from) {
     Vector<To, N> to;

@@ -6,7 +6,7 @@ import triton.language as tl
 from sgdhess_fused.kernels.device_function import device_function
 from sgdhess_fused.kernels.update.chunk import CHUNK, pointers
 from sgdhess_fused.kernels.update.sweep import position_of
-from sgdhess_fused.kernels.update.tile import divide_by_root
+from sgdhess_fused.kernels.update.tile import divide_by_root, widen
 
 # The table has each tensor's first chunk, and then a record for each: `Displacement` in C++.
 RECORD_WORDS = tl.constexpr(6)
@@ -19,22 +19,25 @@ def write_tile(
     eps: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
+    STATE: tl.constexpr,
     TILE: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
     """WHOLE promises a full tile at 16-byte boundaries."""
     offsets = tl.arange(0, TILE)
     inside = tl.full((), 1, tl.int1) if WHOLE else offsets < (stop - start).to(tl.int32)
-    direction = tl.load(pointers(addresses[1], start, offsets, scale.dtype, WHOLE), inside, 0)
+    bits = tl.load(pointers(addresses[1], start, offsets, STATE, WHOLE), inside, 0)
+    direction = widen(bits).to(scale.dtype)
     if addresses[2] != 0:
-        v = tl.load(pointers(addresses[2], start, offsets, scale.dtype, WHOLE), inside, 0)
+        bits = tl.load(pointers(addresses[2], start, offsets, STATE, WHOLE), inside, 0)
+        v = widen(bits).to(scale.dtype)
         direction = tl.where(v == 0, 0, divide_by_root(direction, v, eps))
     tl.store(pointers(addresses[0], start, offsets, scale.dtype, WHOLE), scale * direction, inside)
 
 
 @triton.jit
 def displacement_kernel(  # type: ignore[no-untyped-def]
-    table, factor_at, height, REAL: tl.constexpr, TILE: tl.constexpr
+    table, factor_at, height, REAL: tl.constexpr, STATE: tl.constexpr, TILE: tl.constexpr
 ):
     chunk, height = tl.program_id(0).to(tl.int64), height.to(tl.int64)
     position = position_of(chunk, table, height * 0, height)
@@ -49,8 +52,8 @@ def displacement_kernel(  # type: ignore[no-untyped-def]
     stop = tl.minimum(start + CHUNK, tl.load(record + 5))
     aligned = (addresses[0] | addresses[1] | addresses[2]) & 15 == 0
     while aligned & (start + TILE <= stop):
-        write_tile(addresses, scale, eps, start, stop, TILE, True)
+        write_tile(addresses, scale, eps, start, stop, STATE, TILE, True)
         start += TILE
     while start < stop:
-        write_tile(addresses, scale, eps, start, stop, TILE, False)
+        write_tile(addresses, scale, eps, start, stop, STATE, TILE, False)
         start += TILE

@@ -3,8 +3,9 @@
 import triton.language as tl
 
 from sgdhess_fused.kernels.device_function import device_function
-from sgdhess_fused.kernels.update.element import adam_element, momentum_element
-from sgdhess_fused.kernels.update.records import ADAM, Tensor
+from sgdhess_fused.kernels.update.element import adam_element, gradient_element, momentum_element
+from sgdhess_fused.kernels.update.records import ADAM, GRADIENT, Tensor
+from sgdhess_fused.kernels.update.rounding import scramble
 from sgdhess_fused.kernels.update.scalars import Coefficients
 from sgdhess_fused.kernels.update.tile import Squares, Tile
 
@@ -37,6 +38,7 @@ def sweep_tile(
     NESTEROV: tl.constexpr,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
+    STATE: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> Squares:
     """WHOLE promises a full tile at 16-byte boundaries."""
@@ -45,12 +47,17 @@ def sweep_tile(
         pointers(tensor.weight, start, offsets, WEIGHT, WHOLE),
         pointers(tensor.grad, start, offsets, GRAD, WHOLE),
         pointers(tensor.hvp, start, offsets, GRAD, WHOLE),
-        pointers(tensor.momentum, start, offsets, c.momentum_coef.dtype, WHOLE),
-        pointers(tensor.second, start, offsets, c.momentum_coef.dtype, WHOLE),
+        pointers(tensor.momentum, start, offsets, STATE, WHOLE),
+        pointers(tensor.second, start, offsets, STATE, WHOLE),
         pointers(tensor.compensation, start, offsets, WEIGHT, WHOLE),
+        scramble(c.seed + start.to(tl.uint32) + offsets.to(tl.uint32))
+        if STATE.is_uint16()
+        else c.seed,
         tl.full((), 1, tl.int1) if WHOLE else offsets < (stop - start).to(tl.int32),
     )
-    if RULE == ADAM:
+    if SWEEP == GRADIENT:
+        squares = gradient_element(tile, tensor, c, squares)
+    elif RULE == ADAM:
         squares = adam_element(tile, tensor, c, squares, SWEEP)
     else:
         squares = momentum_element(tile, tensor, c, squares, SWEEP, RULE, NESTEROV)
@@ -75,6 +82,7 @@ def sweep_chunk(
     NESTEROV: tl.constexpr,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
+    STATE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> Squares:
     start = chunk * CHUNK
@@ -86,7 +94,7 @@ def sweep_chunk(
     squares = Squares(zeros, zeros)
     while aligned & (start + TILE <= stop):
         squares = sweep_tile(
-            tensor, c, squares, start, stop, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, True
+            tensor, c, squares, start, stop, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, STATE, True
         )
         start += TILE
 
@@ -94,7 +102,9 @@ def sweep_chunk(
     # Each element still joins the same partial sum, so alignment never changes a sum's order.
     this, other = halves(squares)
     while start < stop:
-        this = sweep_tile(tensor, c, this, start, stop, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, False)
+        this = sweep_tile(
+            tensor, c, this, start, stop, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, STATE, False
+        )
         this, other = other, this
         start += TILE // 2
     return Squares(this.momentum + other.momentum, this.gradient + other.gradient)

@@ -18,6 +18,7 @@ from sgdhess_fused.kernels.update.records import (
     UPDATE,
     Tensor,
 )
+from sgdhess_fused.kernels.update.rounding import MOMENTUM, SECOND, WEIGHT, round_stochastically
 from sgdhess_fused.kernels.update.scalars import Coefficients
 from sgdhess_fused.kernels.update.tile import (
     Squares,
@@ -56,10 +57,25 @@ def move(tile: Tile, tensor: Tensor, weights: Weights, delta: tl.tensor) -> None
         rounded = widen(narrow(x + (1 - 2**-11) * remainder, weights.weight.dtype))
         delta += tl.where(rounded == x, remainder, 0)
     moved = narrow(x + delta, weights.weight.dtype)
+    if weights.weight.dtype.primitive_bitwidth == 16 and tile.momentum.dtype.element_ty.is_uint16():  # noqa: SIM102
+        if tensor.compensation == 0:
+            moved = round_stochastically(x + delta, tile.random, moved.dtype, WEIGHT)
     store(tile, tile.weight, moved, True)
     if weights.weight.dtype.primitive_bitwidth == 16:
         lost = narrow(delta - (widen(moved) - x), moved.dtype)
         store(tile, tile.compensation, lost, tensor.compensation != 0)
+
+
+@device_function
+def store_moment(
+    tile: Tile, pointers: tl.tensor, value: tl.tensor, wanted: tl.tensor, DRAW: tl.constexpr
+) -> tl.tensor:
+    """Returns it as stored: d and the look-ahead offset are rebuilt from that."""
+    bits = value
+    if pointers.dtype.element_ty.is_uint16():
+        bits = round_stochastically(value, tile.random, tl.uint16, DRAW)
+    store(tile, pointers, bits, wanted)
+    return widen(bits).to(value.dtype)
 
 
 @device_function
@@ -86,10 +102,12 @@ def momentum_element(
     if UPDATES_MOMENTUM:
         g_bits = load(tile, tile.grad, True)
         h_bits = load(tile, tile.hvp, reads_hvp)
-    m = load(tile, tile.momentum, True)
-    last_direction = m
+    m_bits = load(tile, tile.momentum, True)
+    direction_bits = m_bits
     if NESTEROV:
-        last_direction = tl.where(stores_direction, load(tile, tile.second, stores_direction), m)
+        stored_bits = load(tile, tile.second, stores_direction)
+        direction_bits = tl.where(stores_direction, stored_bits, m_bits)
+    m, last_direction = widen(m_bits).to(c.clip.dtype), widen(direction_bits).to(c.clip.dtype)
     direction = last_direction
 
     if UPDATES_MOMENTUM:
@@ -107,21 +125,22 @@ def momentum_element(
             m_squares = add_squares(m_squares, m)
         direction = c.direction_grad_coef * g
 
-    if MOVES_WEIGHTS:
-        if SWEEP != SINGLE:
+    if SWEEP != MEASURE:
+        if MOVES_WEIGHTS and SWEEP != SINGLE:
             m = c.clip * m
-        direction = tl.where(stores_direction, direction + c.direction_momentum_coef * m, m)
-        delta = c.step_size * direction
+        m = store_moment(tile, tile.momentum, m, (c.clip != 1) | UPDATES_MOMENTUM, MOMENTUM)
+        if stores_direction:
+            if MOVES_WEIGHTS:
+                direction += c.direction_momentum_coef * m
+            m = store_moment(tile, tile.second, direction, True, SECOND)
+
+    if MOVES_WEIGHTS:
+        delta = c.step_size * m
         if undoes_lookahead:
             delta -= c.last_lookahead_scale * last_direction
         move(tile, tensor, weights, delta)
     elif undoes_lookahead:
         move(tile, tensor, weights, -c.last_lookahead_scale * last_direction)
-
-    if SWEEP != MEASURE:
-        store(tile, tile.momentum, m, (c.clip != 1) | UPDATES_MOMENTUM)
-        if stores_direction:
-            store(tile, tile.second, direction, True)
     return Squares(m_squares, g_squares)
 
 
@@ -139,9 +158,10 @@ def adam_element(
         weights = load_weights(tile, tensor, True, True)
     g_bits = load(tile, tile.grad, True)
     h_bits = load(tile, tile.hvp, reads_hvp)
-    last_m = load(tile, tile.momentum, True)
-    last_v = load(tile, tile.second, True)
+    m_bits = load(tile, tile.momentum, True)
+    v_bits = load(tile, tile.second, True)
 
+    last_m, last_v = widen(m_bits).to(c.clip.dtype), widen(v_bits).to(c.clip.dtype)
     u = c.inv_scale * widen(g_bits)
     if reads_hvp:
         u += c.hvp_coef * widen(h_bits)
@@ -151,6 +171,8 @@ def adam_element(
     if SWEEP == MEASURE:
         squares = Squares(add_squares(squares.momentum, m), add_squares(squares.gradient, v))
     else:
+        m = store_moment(tile, tile.momentum, m, True, MOMENTUM)
+        v = store_moment(tile, tile.second, v, True, SECOND)
         delta = c.step_size * divide_by_root(m, v, c.eps)
         iterate = widen(weights.weight)
         if c.last_lookahead_scale != 0:
@@ -159,6 +181,17 @@ def adam_element(
             delta -= lookahead_offset
             iterate -= lookahead_offset
         move(tile, tensor, weights, delta - c.weight_decay * iterate)
-        store(tile, tile.momentum, m, True)
-        store(tile, tile.second, v, True)
     return squares
+
+
+@device_function
+def gradient_element(tile: Tile, tensor: Tensor, c: Coefficients, squares: Squares) -> Squares:
+    reads_hvp = (tensor.hvp != 0) & (c.hvp_coef != 0)
+    g_bits = load(tile, tile.grad, True)
+    h_bits = load(tile, tile.hvp, reads_hvp)
+    g = c.inv_scale * widen(g_bits)
+    g_squares = add_squares(squares.gradient, g)
+    u_squares = g_squares
+    if reads_hvp:
+        u_squares = add_squares(squares.momentum, g + c.hvp_coef * widen(h_bits))
+    return Squares(u_squares, g_squares)

@@ -6,6 +6,7 @@ from sgdhess_fused.kernels.device_function import device_function
 from sgdhess_fused.kernels.update.records import (
     ACCUMULATE,
     APPLY,
+    GRADIENT,
     MEASURE,
     UPDATE,
     GlobalScalars,
@@ -47,26 +48,29 @@ def sum_over_chunks(chunk_sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @device_function
 def add_chunk_sums(
-    global_scalars: GlobalScalars,
+    old: GlobalScalars,
     chunk_sums: tl.tensor,
     first_launch: tl.tensor,
+    SWEEP: tl.constexpr,
     SUMS: tl.constexpr,
 ) -> GlobalScalars:
-    momentum = tl.where(first_launch, 0, global_scalars.momentum_sum)
-    gradient = tl.where(first_launch, 0, global_scalars.gradient_sum)
+    sums = (old.momentum_sum, old.gradient_sum)
+    gradient_sums = (old.corrected_sum, old.unclipped_sum)
+    first, second = gradient_sums if SWEEP == GRADIENT else sums
+    first, second = tl.where(first_launch, 0, first), tl.where(first_launch, 0, second)
     if SUMS:
-        more_momentum, more_gradient = sum_over_chunks(chunk_sums)
-        momentum += more_momentum
-        gradient += more_gradient
+        more_first, more_second = sum_over_chunks(chunk_sums)
+        first += more_first
+        second += more_second
+    if SWEEP == GRADIENT:
+        gradient_sums = (first, second)
+    else:
+        sums = (first, second)
     return GlobalScalars(
-        momentum,
-        gradient,
-        global_scalars.past_squared_norms,
-        global_scalars.last_squared_norm,
-        global_scalars.skips,
-        global_scalars.momentum_norm,
-        global_scalars.clip_factor,
-    )
+        sums[0], sums[1], gradient_sums[0], gradient_sums[1],
+        old.past_squared_norms, old.last_squared_norm,
+        old.skips, old.momentum_norm, old.clip_factor, old.grad_norm,
+    )  # fmt: skip
 
 
 @device_function
@@ -92,9 +96,9 @@ def finalize(
     )
     decision = decide(step, inputs, global_scalars, SWEEP)
     if SWEEP != APPLY and SWEEP != UPDATE:
-        global_scalars = add_chunk_sums(global_scalars, chunk_sums, begin == 0, SUMS)
+        global_scalars = add_chunk_sums(global_scalars, chunk_sums, begin == 0, SWEEP, SUMS)
 
-    if SWEEP != ACCUMULATE and SWEEP != MEASURE:
+    if SWEEP != ACCUMULATE and SWEEP != MEASURE and SWEEP != GRADIENT:
         start = tl.where(decision.skip, end, begin)
         while start < end:
             positions = start + tl.arange(0, ROWS_AT_ONCE)

@@ -19,6 +19,7 @@ ACCUMULATE = tl.constexpr(1)
 APPLY = tl.constexpr(2)
 MEASURE = tl.constexpr(3)
 UPDATE = tl.constexpr(4)
+GRADIENT = tl.constexpr(5)
 
 
 class Step(NamedTuple):
@@ -26,6 +27,7 @@ class Step(NamedTuple):
     lookahead: tl.tensor
     skip_nonfinite: tl.tensor
     max_norm: tl.tensor  # infinite for none
+    max_grad_norm: tl.tensor  # 0 for none
 
 
 class Group(NamedTuple):
@@ -56,6 +58,7 @@ class Tensor(NamedTuple):
     group: tl.tensor
     active: tl.tensor  # it has a gradient
     replicas: tl.tensor  # ranks that add this same shard to the sums
+    position: tl.tensor  # among all of the optimizer's parameters; it seeds the rounding
     first_chunk: tl.tensor  # counted within its launch
 
 
@@ -70,11 +73,14 @@ class DeviceInputs(NamedTuple):
 class GlobalScalars(NamedTuple):
     momentum_sum: tl.tensor
     gradient_sum: tl.tensor
+    corrected_sum: tl.tensor
+    unclipped_sum: tl.tensor
     past_squared_norms: tl.tensor
     last_squared_norm: tl.tensor
     skips: tl.tensor
     momentum_norm: tl.tensor
     clip_factor: tl.tensor
+    grad_norm: tl.tensor
 
 
 class ParamScalars(NamedTuple):
@@ -107,6 +113,7 @@ def load_step(table: tl.tensor) -> Step:
         tl.load(at + 1) != 0,
         tl.load(at + 2) != 0,
         tl.load(at + 3).to(tl.float64, bitcast=True),
+        tl.load(at + 4).to(tl.float64, bitcast=True),
     )
 
 

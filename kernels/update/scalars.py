@@ -13,6 +13,7 @@ from sgdhess_fused.kernels.update.records import (
     ADAM,
     ADAPTIVE,
     APPLY,
+    GRADIENT,
     NORMALIZED,
     UPDATE,
     DeviceInputs,
@@ -21,8 +22,10 @@ from sgdhess_fused.kernels.update.records import (
     ParamScalars,
     Step,
 )
+from sgdhess_fused.kernels.update.rounding import seed_of
 
-MIN_GRAD_COEF = tl.constexpr(2.0**-50)  # as in sgdhess_fused/update/plan.py
+MIN_GRAD_COEF = tl.constexpr(2.0**-50)  # as in sgdhess_fused/update/rule.py
+MILLION = tl.constexpr(1e6)  # clip_grad_norm_ adds its inverse to the norm
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -33,15 +36,16 @@ class Decision(NamedTuple):
     skip: tl.tensor
     norm: tl.tensor  # ‖m‖ before the clip
     clip: tl.tensor
+    grad_clip: tl.tensor
 
 
 class Coefficients(NamedTuple):
     """The numbers that element.py multiplies by."""
 
-    inv_scale: tl.tensor  # from .grad to g
+    inv_scale: tl.tensor  # from .grad to g, clipped
     momentum_coef: tl.tensor  # weight of the last m in m
     grad_coef: tl.tensor  # weight of g in m
-    hvp_coef: tl.tensor  # weight of h: in m, or under Adam in u
+    hvp_coef: tl.tensor  # weight of h: in m, or under Adam and in the gradient sweep in u
     weight_decay: tl.tensor  # λ; under Adam lr·λ
     weight_coef: tl.tensor  # weight of x in m: the decay's gradient
     decay_hvp_coef: tl.tensor  # weight of the last direction in m: the decay's Hessian term
@@ -54,23 +58,38 @@ class Coefficients(NamedTuple):
     one_minus_beta2: tl.tensor
     eps: tl.tensor
     last_eps: tl.tensor
+    seed: tl.tensor
 
 
 @device_function
-def decide(
-    step: Step, inputs: DeviceInputs, global_scalars: GlobalScalars, SWEEP: tl.constexpr
-) -> Decision:
-    overflow = inputs.found_inf != 0
-    skip = overflow
+def checked(
+    step: Step, inputs: DeviceInputs, first_sum: tl.tensor, second_sum: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Whether these sums show an overflow, and whether a step that only makes the state."""
+    overflow = step.skip_nonfinite & ((first_sum + second_sum < INFINITY) == 0)
+    return overflow, (inputs.may_be_state_init != 0) & (second_sum == 0)
+
+
+@device_function
+def decide(step: Step, inputs: DeviceInputs, sums: GlobalScalars, SWEEP: tl.constexpr) -> Decision:
+    # The gradient sweep writes no state, and trainers log the norm of a step that overflowed too.
+    overflow = (inputs.found_inf != 0) & (SWEEP != GRADIENT)
+    is_idle = tl.full((), 0, tl.int1)
     norm = tl.full((), 0, tl.float64)
-    clip = tl.full((), 1, tl.float64)
+    one = tl.full((), 1, tl.float64)
+    clip, grad_clip = one, one
+    if (step.max_grad_norm != 0) & (SWEEP != GRADIENT):
+        overflows, is_idle = checked(step, inputs, sums.corrected_sum, sums.unclipped_sum)
+        overflow |= overflows
+        factor = step.max_grad_norm / (tl.sqrt(sums.corrected_sum) + one / MILLION)
+        grad_clip = tl.where(factor >= 1, one, factor)
+    if SWEEP == UPDATE:
+        overflows, is_zero = checked(step, inputs, sums.momentum_sum, sums.gradient_sum)
+        overflow, is_idle = overflow | overflows, is_idle | is_zero
     if SWEEP == APPLY or SWEEP == UPDATE:  # noqa: SIM109 (Triton has no `in`)
-        finite = global_scalars.momentum_sum + global_scalars.gradient_sum < INFINITY
-        overflow = overflow | (step.skip_nonfinite & (finite == 0))
-        skip = overflow | ((inputs.may_be_state_init != 0) & (global_scalars.gradient_sum == 0))
-        norm = tl.sqrt(global_scalars.momentum_sum)
+        norm = tl.sqrt(sums.momentum_sum)
         clip = tl.where(norm > step.max_norm, step.max_norm / norm, clip)
-    return Decision(overflow, skip, norm, clip)
+    return Decision(overflow, overflow | is_idle, norm, clip, grad_clip)
 
 
 @device_function
@@ -130,6 +149,8 @@ def make_coefficients(
     decision: Decision,
     group: Group,
     last: ParamScalars,
+    position: tl.tensor,
+    SWEEP: tl.constexpr,
     RULE: tl.constexpr,
     REAL: tl.constexpr,
 ) -> Coefficients:
@@ -142,15 +163,16 @@ def make_coefficients(
         )
         grad_coef = tl.where(is_first_step, 1, grad_coef)
     hvp_coef = tl.where(step.lookahead, 0, group.correction * momentum_coef)
+    least_coef = tl.where(grad_coef < MIN_GRAD_COEF, MIN_GRAD_COEF, grad_coef)
+    FORMS_U: tl.constexpr = RULE == ADAM or SWEEP == GRADIENT
+    factor = group.sign * decision.grad_clip
     return Coefficients(
-        inv_scale=(group.sign / inputs.grad_scale).to(REAL),
+        inv_scale=(factor / inputs.grad_scale).to(REAL),
         momentum_coef=momentum_coef.to(REAL),
-        grad_coef=tl.where(
-            step.grad_is_corrected & (grad_coef < MIN_GRAD_COEF), MIN_GRAD_COEF, grad_coef
-        ).to(REAL),
-        hvp_coef=(
-            group.sign / inputs.hvp_scale * (hvp_coef / grad_coef if RULE == ADAM else hvp_coef)
-        ).to(REAL),
+        grad_coef=tl.where(step.grad_is_corrected, least_coef, grad_coef).to(REAL),
+        hvp_coef=(factor / inputs.hvp_scale * (hvp_coef / least_coef if FORMS_U else hvp_coef)).to(
+            REAL
+        ),
         weight_decay=(new.eta * group.weight_decay if RULE == ADAM else group.weight_decay).to(
             REAL
         ),
@@ -165,6 +187,7 @@ def make_coefficients(
         one_minus_beta2=(1 - group.beta2).to(REAL),
         eps=new.step_eps.to(REAL),
         last_eps=last.step_eps.to(REAL),
+        seed=seed_of(new.step, position),
     )
 
 
@@ -185,22 +208,20 @@ def committed_param_scalars(
 
 @device_function
 def committed_global_scalars(
-    step: Step,
-    inputs: DeviceInputs,
-    global_scalars: GlobalScalars,
-    decision: Decision,
-    RULE: tl.constexpr,
+    step: Step, inputs: DeviceInputs, old: GlobalScalars, decision: Decision, RULE: tl.constexpr
 ) -> GlobalScalars:
-    past, latest = global_scalars.past_squared_norms, global_scalars.last_squared_norm
-    norm, clip = global_scalars.momentum_norm, global_scalars.clip_factor
+    past, latest = old.past_squared_norms, old.last_squared_norm
+    norm, clip, grad_norm = old.momentum_norm, old.clip_factor, old.grad_norm
     if decision.skip == 0:
-        norm, clip = tl.sqrt(global_scalars.momentum_sum), decision.clip
+        clips_gradient = step.max_grad_norm != 0
+        norm, clip = tl.sqrt(old.momentum_sum), decision.clip
+        grad_norm = tl.where(clips_gradient, tl.sqrt(old.corrected_sum), grad_norm)
         if RULE == ADAPTIVE:
             past += latest
-            latest = tl.where(
-                step.grad_is_corrected, inputs.squared_norm, global_scalars.gradient_sum
-            )
-    skips = tl.where(decision.overflow, global_scalars.skips + 1, global_scalars.skips)
+            measured = tl.where(clips_gradient, old.unclipped_sum, old.gradient_sum)
+            latest = tl.where(step.grad_is_corrected, inputs.squared_norm, measured)
+    skips = tl.where(decision.overflow, old.skips + 1, old.skips)
     return GlobalScalars(
-        global_scalars.momentum_sum, global_scalars.gradient_sum, past, latest, skips, norm, clip
-    )
+        old.momentum_sum, old.gradient_sum, old.corrected_sum, old.unclipped_sum,
+        past, latest, skips, norm, clip, grad_norm,
+    )  # fmt: skip

@@ -64,6 +64,7 @@ def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations he
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     REAL: tl.constexpr,
+    STATE: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """Sweep the tensors from `begin` to `end`, of the table's `height`. They share one format."""
@@ -85,9 +86,11 @@ def sweep_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations he
     gradient = momentum
     if decision.skip == 0:
         group, last = load_group(table, tensor.group), load_param_scalars(scalars, tensor.row)
-        c = make_coefficients(step, inputs, global_scalars, decision, group, last, RULE, REAL)
+        c = make_coefficients(
+            step, inputs, global_scalars, decision, group, last, tensor.position, SWEEP, RULE, REAL
+        )
         squares = sweep_chunk(
-            tensor, c, chunk - tensor.first_chunk, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, TILE
+            tensor, c, chunk - tensor.first_chunk, SWEEP, RULE, NESTEROV, WEIGHT, GRAD, STATE, TILE
         )
         if SUMS:
             replicas = tensor.replicas.to(tl.float64)

@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     momentum: tl.tensor
     second: tl.tensor
     compensation: tl.tensor
+    random: tl.tensor  # a word for each element, for stochastic rounding
     inside: tl.tensor  # a scalar if every element is, which keeps the accesses 128 bits wide
 
 

@@ -1,16 +1,14 @@
 """The per-coordinate variant, which the paper leaves as future work."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from sgdhess_fused.distributed.dtensor import local
 from sgdhess_fused.optim.base import HessianOptimizer
-from sgdhess_fused.optim.options import number, shared_options
+from sgdhess_fused.optim.options import backend_named_by, number, shared_options
 from sgdhess_fused.update.rule import (
     GroupOptions,
     Moments,
@@ -46,14 +44,6 @@ class AdamRule(Rule):
             momentum_coef=beta1, grad_coef=1 - beta1, beta2=beta2, eps=eps, **shared_options(group)
         )
 
-    def direction(self, state: ParamState) -> Tensor:
-        direction = torch.empty_like(state["exp_avg"])
-        denominator = torch.sqrt(local(state["exp_avg_sq"]), out=local(direction))
-        # Where v is zero there was no step, or v was pruned unseen and m/eps would be huge.
-        torch.threshold_(denominator, 0, math.inf).add_(state.get("step_eps", 0))
-        torch.div(local(state["exp_avg"]), denominator, out=denominator)
-        return direction
-
     def direction_parts(self, state: ParamState) -> tuple[Tensor, Tensor | None]:
         return state["exp_avg"], state["exp_avg_sq"]
 
@@ -69,14 +59,21 @@ class AdamRule(Rule):
         return Moments(group.momentum_coef * old.momentum + alpha * u, v, squared_norm(v), offset)
 
     def move(
-        self, weight: Tensor, new: Moments, group: GroupOptions, scalars: Tensor, norm: Tensor
+        self,
+        weight: Tensor,
+        new: Moments,
+        group: GroupOptions,
+        scalars: Tensor,
+        norm: Tensor,
+        as_stored: Callable[[Tensor], Tensor],
     ) -> Move:
         step, lr = scalars[ParamScalar.STEP], scalars[ParamScalar.ETA]
         root = (1 - group.beta2**step).sqrt()
         scalars[ParamScalar.STEP_EPS] = group.eps * root
-        direction = new.momentum / (new.second.sqrt() + scalars[ParamScalar.STEP_EPS])
+        v = as_stored(new.second)
+        direction = new.momentum / (v.sqrt() + scalars[ParamScalar.STEP_EPS])
         shift = -new.lookahead_offset - lr * group.weight_decay * (weight - new.lookahead_offset)
-        return Move(-lr * root / (1 - group.momentum_coef**step), direction, shift, new.second)
+        return Move(-lr * root / (1 - group.momentum_coef**step), direction, shift, v)
 
 
 class AdamHess(HessianOptimizer):
@@ -101,11 +98,16 @@ class AdamHess(HessianOptimizer):
         weight_decay: λ, decoupled as in AdamW. It is no part of d.
         correction: γ, the strength of the Hessian term. 0 turns it off.
         maximize: ascend the loss; it negates g and h.
-        backend: "auto", "native", "triton" or "reference".
+        backend: "auto", "native", "triton", "foreach" or "reference".
         skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
         kahan: carry the rounding error of 16-bit weights into the next step.
         lookahead: approximate h by letting the weights rest ahead of the iterate.
         max_correction: the largest ‖c·h‖/‖g‖ of an exact term, or None.
+        max_grad_norm: clip g and h as `clip_grad_norm_` would clip u, without writing `.grad`.
+        state_dtype: torch.bfloat16 rounds the moments stochastically, and without `kahan` 16-bit
+            weights too. None keeps them in fp32, or for fp64 weights in fp64.
+        foreach, fused, capturable: torch's. foreach=True is backend="foreach"; the others ask
+            for what backend="auto" does anyway.
 
     Raises:
         ValueError: an option is out of range, a parameter is listed twice or is not real, or an
@@ -141,10 +143,17 @@ class AdamHess(HessianOptimizer):
         kahan: bool = True,
         lookahead: bool = False,
         max_correction: float | None = None,
+        max_grad_norm: float | None = None,
+        state_dtype: torch.dtype | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
+        backend = backend_named_by(backend, foreach, fused, capturable)
         defaults = dict(
             lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, correction=correction,
             maximize=maximize, backend=backend, skip_nonfinite=skip_nonfinite, kahan=kahan,
             lookahead=lookahead, max_correction=max_correction,
+            max_grad_norm=max_grad_norm, state_dtype=state_dtype,
         )  # fmt: skip
         super().__init__(params, defaults)

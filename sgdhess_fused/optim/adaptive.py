@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sgdhess_fused.optim.base import HessianOptimizer
 from sgdhess_fused.optim.momentum import MomentumRule
-from sgdhess_fused.optim.options import number, shared_options
+from sgdhess_fused.optim.options import backend_named_by, number, shared_options
 from sgdhess_fused.torch_private.autograd import version
 from sgdhess_fused.update.rule import MIN_GRAD_COEF, GroupOptions, ParamState, RuleKernel
 from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar
@@ -83,11 +84,16 @@ class AdaptiveSGDHess(HessianOptimizer):
         max_norm: the largest global norm of m, or None.
         correction: γ, the strength of the Hessian term. 0 turns it off.
         maximize: ascend the loss; it negates g and h.
-        backend: "auto", "native", "triton" or "reference".
+        backend: "auto", "native", "triton", "foreach" or "reference".
         skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
         kahan: carry the rounding error of 16-bit weights into the next step.
         lookahead: must be False, since how far ahead to rest depends on the next step's α.
         max_correction: the largest ‖c·h‖/‖g‖ of an exact term, or None.
+        max_grad_norm: clip g and h as `clip_grad_norm_` would clip u, without writing `.grad`.
+        state_dtype: torch.bfloat16 rounds the moments stochastically, and without `kahan` 16-bit
+            weights too. None keeps them in fp32, or for fp64 weights in fp64.
+        foreach, fused, capturable: torch's. foreach=True is backend="foreach"; the others ask
+            for what backend="auto" does anyway.
 
     Raises:
         ValueError: an option is out of range, a parameter is listed twice or is not real, or an
@@ -124,10 +130,17 @@ class AdaptiveSGDHess(HessianOptimizer):
         kahan: bool = True,
         lookahead: bool = False,
         max_correction: float | None = None,
+        max_grad_norm: float | None = None,
+        state_dtype: torch.dtype | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
+        backend = backend_named_by(backend, foreach, fused, capturable)
         defaults = dict(
             lr=lr, K=K, w=w, weight_decay=weight_decay, max_norm=max_norm, correction=correction,
             maximize=maximize, backend=backend, skip_nonfinite=skip_nonfinite, kahan=kahan,
             lookahead=lookahead, max_correction=max_correction,
+            max_grad_norm=max_grad_norm, state_dtype=state_dtype,
         )  # fmt: skip
         super().__init__(params, defaults)

@@ -1,6 +1,7 @@
 """What the four rules share: their groups, and a step on the fused update."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -29,8 +30,9 @@ class HessianOptimizer(CorrectedOptimizer):
         optimizer.step(hvps=[...])                              H·d for displacements(), as given
         lookahead=True and a plain backward()                   to first order, at no cost
 
-    `max_norm`, `max_correction`, `backend`, `skip_nonfinite`, `kahan` and `lookahead` hold for the
-    whole optimizer. The other options can differ by group. All are checked again at each step.
+    `max_norm`, `max_grad_norm`, `max_correction`, `backend`, `skip_nonfinite`, `kahan`,
+    `state_dtype` and `lookahead` hold for the whole optimizer. The other options can differ by
+    group. All are checked again at each step.
 
     Args:
         params: tensors, (name, tensor) pairs, or dicts that define parameter groups.
@@ -47,6 +49,7 @@ class HessianOptimizer(CorrectedOptimizer):
     """
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        options.check_state_dtype(defaults.get("state_dtype"))
         # These two live in the groups because torch.distributed.checkpoint saves nothing else.
         marks = {"rule": self.rule.name, "format_version": checkpoints.FORMAT_VERSION}
         defaults = options.if_set(**defaults) | marks
@@ -55,10 +58,20 @@ class HessianOptimizer(CorrectedOptimizer):
         self._start({})
         super().__init__(params, defaults)
 
+    def _start(self, progress: Mapping[str, Any]) -> None:
+        self.rule = type(self.rule)(self.defaults.get("state_dtype"))
+        super()._start(progress)
+
     def _read_groups(self, groups: list[dict[str, Any]]) -> list[GroupOptions]:
         backends.check_name(groups[0]["backend"])
-        read = []
+        read, state_dtype = [], self.defaults.get("state_dtype")
         for group in groups:
+            if group.get("state_dtype", state_dtype) != state_dtype:
+                raise ValueError(
+                    f"state_dtype holds for the whole optimizer, but a group has "
+                    f"{group['state_dtype']!r} beside {state_dtype!r}. Pass it to the constructor; "
+                    "to change it, load state_dict() into a new optimizer."
+                )
             options.check_whole_optimizer(group, groups[0])
             options.refuse_lacking(
                 group,
@@ -92,7 +105,7 @@ class HessianOptimizer(CorrectedOptimizer):
         self._refuse_if_captured("a new parameter group")
         first = self.param_groups[0] if self.param_groups else self.defaults
         if isinstance(param_group, dict):
-            for name in (self.defaults.keys() - first.keys()) & options.ONLY_IF_SET:
+            for name in (self.defaults.keys() - first.keys()) & set(options.WHOLE_OPTIMIZER):
                 del self.defaults[name]  # a checkpoint has unset it
             for name in first.keys() & options.WHOLE_OPTIMIZER:
                 param_group.setdefault(name, first[name])
@@ -103,19 +116,35 @@ class HessianOptimizer(CorrectedOptimizer):
         except (ValueError, RuntimeError):
             self.param_groups.pop()
             raise
+        # No checkpoint sets it, and torch.distributed.checkpoint would demand it of each.
+        self.param_groups[-1].pop("state_dtype", None)
         self._watch(self.param_groups[-1:])
 
     def _check_new_group(self, first: dict[str, Any]) -> None:
         group = self.param_groups[-1]
         self._read_groups([first, group])
         options.number("lr", group["lr"])  # the one time that a device's lr is worth a wait
+        is_narrower = self.defaults.get("state_dtype") == torch.float32
+        if is_narrower and any(param.dtype == torch.float64 for param in group["params"]):
+            raise ValueError(
+                "state_dtype=torch.float32 is not offered for float64 parameters. Leave it out."
+            )
         self._check_new_params(self.param_groups, len(self.param_groups) - 1, group["backend"])
 
     def _checks_operands_later(self, inputs: RuleInputs) -> bool:
         return inputs.max_correction is None
 
+    def _defer_clip(self, max_norm: float) -> Tensor:
+        """For a trainer: have the next step clip as `clip_grad_norm_` would now.
+
+        That step fills the result with the norm, even if it is skipped.
+        """
+        limit = options.max_grad_norm({"max_grad_norm": max_norm})
+        self._deferred_clip = limit, torch.zeros((), device=self._device())
+        return self._deferred_clip[1]
+
     def _step(self, hvps: Iterable[Tensor | None] | None) -> None:
-        first = self.param_groups[0]
+        first, deferred = self.param_groups[0], self._deferred_clip
         if capturing := devices.is_capturing():
             cuda_graphs.check_capturable(self.param_groups, self.defaults)
         groups = self._read_groups(self.param_groups)
@@ -133,6 +162,7 @@ class HessianOptimizer(CorrectedOptimizer):
         products = term.hvps or [None] * len(params)
         # GradScaler has looked at .grad alone.
         has_unchecked_hvps = scaler is not None and any(h is not None for h in products)
+        max_grad_norm = options.max_grad_norm(first)
         step = Step(
             self.rule,
             groups,
@@ -145,17 +175,23 @@ class HessianOptimizer(CorrectedOptimizer):
             grad_is_corrected=term.source is HvpSource.CORRECTED_LOSS,
             lookahead=bool(first["lookahead"]),
             skip_nonfinite=bool(first["skip_nonfinite"]) or has_unchecked_hvps,
+            max_grad_norm=min(max_grad_norm or math.inf, deferred[0])
+            if deferred
+            else max_grad_norm,
         )
         record = self._corrector.recorder(term)
         skips = self._update.skips_on(params[0].device) if record else None
 
         def end_step() -> None:
             self._end_step(inputs, term)
+            if deferred:
+                self._update.copy_grad_norm(deferred[1])
             if record and skips is not None:
                 record(self._update.skips_on(skips.device) != skips)
             if capturing:
                 self.param_groups[:] = [
-                    cuda_graphs.CapturedGroup(group, self.defaults) for group in self.param_groups
+                    cuda_graphs.CapturedGroup(group, {*self.defaults, *options.ONLY_IF_SET})
+                    for group in self.param_groups
                 ]
 
         self._update.run(step, self.param_groups, params, self.state, inputs.is_planned, end_step)
@@ -189,8 +225,9 @@ class HessianOptimizer(CorrectedOptimizer):
 
         `momentum_norm` (before the clip), `clip_factor`, `eta`, `alpha` (the weight of g in m) and
         `skips`. Groups after the first add `eta_1`, `alpha_1` and so on. Sharded parameters
-        have a `momentum_norm` only if the step needed one. `max_correction` adds
-        `correction_ratio`, `curvature` and `dropped_terms`.
+        have a `momentum_norm` only if the step needed one. `max_grad_norm` adds `grad_norm`, ‖u‖
+        before the clip, and `max_correction` adds `correction_ratio`, `curvature` and
+        `dropped_terms`.
 
         Example:
             >>> x = torch.ones(2, requires_grad=True)
@@ -201,6 +238,8 @@ class HessianOptimizer(CorrectedOptimizer):
             0.5
         """
         stats = self._update.stats(len(self.param_groups), self._device(), self.state)
+        if self.param_groups[0].get("max_grad_norm") is None and not self._update.clipped_gradient:
+            del stats["grad_norm"]
         return stats | self._limit_stats()
 
     def _load(self, checkpoint: dict[str, Any]) -> tuple[Groups, dict[Tensor, ParamState]]:

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from sgdhess_fused.devices import scalar_dtype
 from sgdhess_fused.distributed.dtensor import is_sharded
-from sgdhess_fused.optim.options import ONLY_IF_SET
 from sgdhess_fused.update.checks import namer
 from sgdhess_fused.update.rule import ParamState, Rule
 from sgdhess_fused.update.scalars import ParamScalar, state_key
 from sgdhess_fused.update.state import buffer_mismatch, new_buffer, shared_scalars
 
-# Format 2 added `max_correction`, EVAL and HessianCorrected, so format 1 needs no migration.
-FORMAT_VERSION = 2
+# Format 2 added `max_correction`, EVAL and HessianCorrected, and format 3 `max_grad_norm` and bf16
+# moments. So none needs a migration.
+FORMAT_VERSION = 3
 # Stands for lookahead=True in eval mode. A key of its own would be missing from older checkpoints.
 EVAL = "eval"
 Options = dict[str, Any]
@@ -52,6 +52,7 @@ def read_groups(
         else:
             _check_foreign(old, rule)
             options = {k: v for k, v in old.items() if k in now or k not in FOREIGN_OPTIONS}
+        options.pop("state_dtype", None)
         # The backend belongs to the machine, not to the run.
         merged.append(_completed(options, now) | {"backend": now["backend"]})
     return merged
@@ -73,9 +74,9 @@ def read_wrapped_groups(checkpoint: Mapping[str, Any], current: Sequence[Options
 
 
 def _completed(old: Options, now: Options) -> Options:
-    # Where the checkpoint could have had one of these, lacking it means None.
+    # Where the checkpoint could have had this limit, lacking it means None: look-ahead allows none.
     could_have = old.get("format_version", 0) >= 2 or old.get("lookahead")
-    kept = {k: v for k, v in now.items() if not (could_have and k in ONLY_IF_SET)}
+    kept = {k: v for k, v in now.items() if not (could_have and k == "max_correction")}
     return kept | old | {"format_version": FORMAT_VERSION}
 
 

@@ -55,7 +55,7 @@ class HessianCorrected(CorrectedOptimizer):
         correction: γ, the strength of the Hessian term. 0 turns it off.
         lookahead: approximate h by letting the weights rest ahead of the iterate.
         max_correction: the largest ‖c·h‖/‖g‖ of an exact term, or None.
-        backend: for its own passes: "auto", "native", "triton" or "reference".
+        backend: for its own passes: "auto", "native", "triton", "foreach" or "reference".
 
     Raises:
         ValueError: an option is out of range, or a parameter is in two optimizers. Or one of them

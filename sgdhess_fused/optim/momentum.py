@@ -1,5 +1,7 @@
 """What the paper's three rules share: one momentum, with the decay as part of the objective."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -28,8 +30,8 @@ class MomentumRule(Rule):
     momentum_key, second_key = "momentum_buffer", "direction"
     starts_from_gradient = True
 
-    def direction(self, state: ParamState) -> Tensor:
-        return state[self.second_key if self.second_key in state else self.momentum_key]
+    def direction_parts(self, state: ParamState) -> tuple[Tensor, Tensor | None]:
+        return state[self.second_key if self.second_key in state else self.momentum_key], None
 
     def momentum_coef(self, group: GroupOptions, alpha: Tensor) -> Tensor:
         return torch.full_like(alpha, group.momentum_coef)
@@ -53,8 +55,14 @@ class MomentumRule(Rule):
         return Moments(m, g, squared_norm(old.grad), offset)
 
     def move(
-        self, weight: Tensor, new: Moments, group: GroupOptions, scalars: Tensor, norm: Tensor
+        self,
+        weight: Tensor,
+        new: Moments,
+        group: GroupOptions,
+        scalars: Tensor,
+        norm: Tensor,
+        as_stored: Callable[[Tensor], Tensor],
     ) -> Move:
         m, g = new.momentum, new.second
-        direction = g + group.momentum_coef * m if group.nesterov else m
+        direction = as_stored(g + group.momentum_coef * m if group.nesterov else m)
         return Move(-scalars[ParamScalar.ETA], direction, -new.lookahead_offset, direction)

@@ -1,6 +1,6 @@
 """Algorithm 2 of the paper."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from sgdhess_fused.optim.base import HessianOptimizer
 from sgdhess_fused.optim.momentum import MomentumRule
-from sgdhess_fused.optim.options import number, shared_options
+from sgdhess_fused.optim.options import backend_named_by, number, shared_options
 from sgdhess_fused.update.rule import GroupOptions, Moments, Move, RuleKernel
 
 
@@ -22,9 +22,15 @@ class NormalizedRule(MomentumRule):
         return GroupOptions(momentum_coef=momentum, grad_coef=1 - momentum, **shared_options(group))
 
     def move(
-        self, weight: Tensor, new: Moments, group: GroupOptions, scalars: Tensor, norm: Tensor
+        self,
+        weight: Tensor,
+        new: Moments,
+        group: GroupOptions,
+        scalars: Tensor,
+        norm: Tensor,
+        as_stored: Callable[[Tensor], Tensor],
     ) -> Move:
-        move = super().move(weight, new, group, scalars, norm)
+        move = super().move(weight, new, group, scalars, norm, as_stored)
         return move._replace(scale=torch.where(norm == 0, 0, move.scale / norm))
 
 
@@ -48,11 +54,16 @@ class NormalizedSGDHess(HessianOptimizer):
         weight_decay: λ, as part of the objective.
         correction: γ, the strength of the Hessian term. 0 turns it off.
         maximize: ascend the loss; it negates g and h.
-        backend: "auto", "native", "triton" or "reference".
+        backend: "auto", "native", "triton", "foreach" or "reference".
         skip_nonfinite: skip a step whose gradient or Hessian term holds inf or NaN.
         kahan: carry the rounding error of 16-bit weights into the next step.
         lookahead: approximate h by letting the weights rest ahead of the iterate.
         max_correction: the largest ‖c·h‖/‖g‖ of an exact term, or None.
+        max_grad_norm: clip g and h as `clip_grad_norm_` would clip u, without writing `.grad`.
+        state_dtype: torch.bfloat16 rounds the moments stochastically, and without `kahan` 16-bit
+            weights too. None keeps them in fp32, or for fp64 weights in fp64.
+        foreach, fused, capturable: torch's. foreach=True is backend="foreach"; the others ask
+            for what backend="auto" does anyway.
 
     Raises:
         ValueError: an option is out of range, a parameter is listed twice or is not real, or an
@@ -87,10 +98,17 @@ class NormalizedSGDHess(HessianOptimizer):
         kahan: bool = True,
         lookahead: bool = False,
         max_correction: float | None = None,
+        max_grad_norm: float | None = None,
+        state_dtype: torch.dtype | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
+        backend = backend_named_by(backend, foreach, fused, capturable)
         defaults = dict(
             lr=lr, momentum=momentum, weight_decay=weight_decay, correction=correction,
             maximize=maximize, backend=backend, skip_nonfinite=skip_nonfinite, kahan=kahan,
             lookahead=lookahead, max_correction=max_correction,
+            max_grad_norm=max_grad_norm, state_dtype=state_dtype,
         )  # fmt: skip
         super().__init__(params, defaults)

@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 OF_THE_TERM = ("lookahead", "max_correction")
-WHOLE_OPTIMIZER = ("max_norm", "backend", "skip_nonfinite", "kahan", *OF_THE_TERM)
+WHOLE_OPTIMIZER = ("max_norm", "max_grad_norm", "backend", "skip_nonfinite", "kahan", *OF_THE_TERM)
 # A group has these only if they are set. torch.distributed.checkpoint demands every key of a
 # group from the checkpoint, and older ones lack them.
-ONLY_IF_SET = frozenset({"max_correction"})
+ONLY_IF_SET = frozenset({"max_correction", "max_grad_norm", "state_dtype"})
 # Ours and torch's, less the names that users and wrappers give their own keys (rho, alpha).
 CHANGES_THE_RULE = frozenset({
     "momentum", "dampening", "nesterov", "max_norm", "K", "w", "betas", "amsgrad", "differentiable",
@@ -82,6 +83,35 @@ def max_norm(group: Mapping[str, Any]) -> float:
     return number("max_norm (None turns the clip off)", value, positive=True)
 
 
+def max_grad_norm(group: Mapping[str, Any]) -> float:
+    """0 for none."""
+    value = group.get("max_grad_norm")
+    if value is None or (isinstance(value, float) and value == math.inf):
+        return value or 0.0
+    return number("max_grad_norm (None turns the clip off)", value, positive=True)
+
+
+def check_state_dtype(value: Any) -> None:
+    if value is not None and value is not torch.bfloat16 and value is not torch.float32:
+        raise ValueError(
+            f"state_dtype must be None, torch.float32 or torch.bfloat16, not {value!r}."
+        )
+
+
+def backend_named_by(backend: str, foreach: Any, fused: Any, capturable: Any) -> str:
+    """torch's keywords choose an implementation, as `backend` does, so they must agree with it."""
+    for name, value in dict(foreach=foreach, fused=fused, capturable=capturable).items():
+        flag(name, False if value is None else value)
+    if foreach and fused:
+        raise ValueError("fused=True and foreach=True name different backends. Leave one out.")
+    if (foreach and backend not in ("auto", "foreach")) or (
+        fused and backend in ("foreach", "reference")
+    ):
+        keyword = "foreach" if foreach else "fused"
+        raise ValueError(f"{keyword}=True contradicts backend={backend!r}. Leave one out.")
+    return "foreach" if foreach else backend
+
+
 def max_correction(group: Mapping[str, Any]) -> float | None:
     value = group.get("max_correction")
     if value is None or (isinstance(value, float) and value == math.inf):
@@ -126,6 +156,7 @@ def check_whole_optimizer(
         return
     if "max_norm" in names:
         max_norm(group)
+        max_grad_norm(group)
     for name in ("skip_nonfinite", "kahan", "lookahead"):
         if name in names:
             flag(name, group[name])

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ PROGRESS = ("skips", "dropped_terms", "is_in_eval_mode")
 class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
     """An optimizer whose `rule` and state give it d and c. A subclass takes the step."""
 
-    rule: ClassVar[Rule]
+    rule: Rule
 
     def _read_groups(self, groups: Groups) -> list[GroupOptions]:
         """Check the groups' options, and put them in the terms that all rules share."""
@@ -68,6 +68,8 @@ class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
         self._in_step: InStep = {}
         # The drop-in way spends the gradients' graph, so a step that then fails keeps its product.
         self._kept: tuple[Grads, object, StepTerm] | None = None
+        # A trainer's limit for the present gradients, and where it wants their norm.
+        self._deferred_clip: tuple[float, Tensor] | None = None
 
     def _counts(self) -> dict[str, int]:
         dropped = self._corrector.limit_stats.dropped
@@ -203,7 +205,7 @@ class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
         """
         super().zero_grad(set_to_none)
         self._corrector.zero_grad()
-        self._kept = None
+        self._kept = self._deferred_clip = None
 
     @disable_dynamo
     def step(  # type: ignore[override]
@@ -292,7 +294,7 @@ class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
         """An interrupt may make this start again, so it must be harmless to repeat."""
         self._corrector.end_step()
         inputs.end_step()
-        self._kept = None
+        self._kept = self._deferred_clip = None
         if term.has_graph:  # the graph holds the parameter, which holds the graph
             for param in inputs.params:
                 if param.grad is not None and param.grad.requires_grad:
@@ -439,9 +441,10 @@ class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
         """Load a checkpoint of this class, or of the optimizer that it corrects.
 
         That is torch's SGD or the authors' class, for AdamHess AdamW, and for HessianCorrected the
-        one that it wraps. As in torch, the checkpoint's options replace the optimizer's; `backend`
-        alone stays, and a change of `lookahead` warns. If both have parameter names, the state
-        goes by name. The weights are not touched: load those that were saved with it.
+        one that it wraps. As in torch, the checkpoint's options replace the optimizer's; `backend`,
+        `state_dtype` and those that it lacks stay, and a change of `lookahead` warns. If both have
+        parameter names, the state goes by name. The weights are not touched: load those that were
+        saved with it.
 
         Args:
             state_dict: what `state_dict()` returned.

@@ -34,6 +34,10 @@ def foreach_copies(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, 1))
 
 
+def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
 def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
 

@@ -1,7 +1,8 @@
 """Checks of parameters, gradients and given products. None of them changes anything."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -18,14 +19,16 @@ Namer = Callable[[int], str]
 def namer(groups: Sequence[Mapping[str, Any]]) -> Namer:
     """Names a parameter, by its place among all of them, as the user would know it."""
 
+    starts: list[int] = []
+
     def name(index: int) -> str:
-        for number, group in enumerate(groups):
-            if index < len(group["params"]):
-                if "param_names" in group:
-                    return f"parameter {group['param_names'][index]!r}"
-                return f"parameter {index} of group {number}"
-            index -= len(group["params"])
-        raise IndexError(index)
+        if not starts:  # most steps name none
+            starts.extend(accumulate((len(group["params"]) for group in groups), initial=0))
+        number = bisect_right(starts, index) - 1
+        group, index = groups[number], index - starts[number]
+        if "param_names" in group:
+            return f"parameter {group['param_names'][index]!r}"
+        return f"parameter {index} of group {number}"
 
     return name
 

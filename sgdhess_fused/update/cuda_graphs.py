@@ -19,7 +19,7 @@ def check_capturable(groups: Iterable[Mapping[str, Any]], names: Iterable[str]) 
     """A tensor that the host reads could be filled in place, unnoticed."""
     for group in groups:
         for name in names:
-            value = group[name]
+            value = group.get(name)
             parts = value if isinstance(value, tuple | list) else [value]
             if any(isinstance(p, Tensor) for p in parts) and not is_read_at_replay(name, value):
                 raise RuntimeError(
@@ -41,17 +41,17 @@ class CapturedGroup(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         if name not in self.names:
             super().__setitem__(name, value)
-        elif is_read_at_replay(name, self[name]):
+        elif is_read_at_replay(name, self.get(name)):
             self[name].fill_(value.reshape(()) if isinstance(value, Tensor) else value)
-        elif self._immutable(name, value) != self[name]:
+        elif self._immutable(name, value) != self.get(name):
             remedy = (
                 "Build the optimizer with lr=torch.tensor(lr, device='cuda'), and capture again."
                 if name == "lr"
                 else "Keep it constant (for OneCycleLR and CyclicLR, cycle_momentum=False)."
             )
             raise RuntimeError(
-                f"A captured CUDA graph has {name}={self[name]!r} built in and would not see the "
-                f"change to {value!r}. {remedy} {RELEASE}"
+                f"A captured CUDA graph has {name}={self.get(name)!r} built in and would not see "
+                f"the change to {value!r}. {remedy} {RELEASE}"
             )
 
     def update(self, *others: Any, **options: Any) -> None:

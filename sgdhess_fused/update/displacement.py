@@ -10,7 +10,7 @@ from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
 from sgdhess_fused.torch_private.optim import foreach_mul
 from sgdhess_fused.update import displacement_sweep
 from sgdhess_fused.update.displacement_sweep import Source
-from sgdhess_fused.update.rule import ParamState, Rule
+from sgdhess_fused.update.rule import ParamState, Rule, real_dtype
 from sgdhess_fused.update.state import buffer_mismatch, read_scalar
 
 
@@ -21,24 +21,24 @@ def displacements(
     backend: str,
     factor: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """factor × d in the momentum's dtype, or None for a parameter that has not been stepped."""
+    """factor × d in each parameter's `real_dtype`, or None for one that has not been stepped."""
     found: list[Tensor | None] = [None] * len(params)
-    by_kind: dict[tuple[torch.device, torch.dtype], dict[int, ParamState]] = {}
+    by_kind: dict[tuple[torch.device, torch.dtype, torch.dtype], dict[int, ParamState]] = {}
     for index, param in stepped(rule, state, params):
-        kind = param.device, state[param][rule.momentum_key].dtype
+        kind = param.device, real_dtype(param.dtype), state[param][rule.momentum_key].dtype
         by_kind.setdefault(kind, {})[index] = state[param]
 
-    for (device, _), entries in by_kind.items():
+    for (device, dtype, _), entries in by_kind.items():
         on_device = torch.ones((), device=device) if factor is None else factor
         on_device = on_device.to(device, scalar_dtype(device))
-        steps = _of_one_kind(rule, list(entries.values()), backend, on_device)
+        steps = _of_one_kind(rule, list(entries.values()), backend, on_device, dtype)
         for index, step in zip(entries, steps, strict=True):
             found[index] = step
     return found
 
 
 def _of_one_kind(
-    rule: Rule, entries: Sequence[ParamState], backend: str, factor: Tensor
+    rule: Rule, entries: Sequence[ParamState], backend: str, factor: Tensor, dtype: torch.dtype
 ) -> Sequence[Tensor]:
     device = factor.device
     sources = [_source(rule, entry, device) for entry in entries]
@@ -46,14 +46,14 @@ def _of_one_kind(
     if (
         like.device == device
         and all(displacement_sweep.is_covered(source, like) for source in sources)
-        and (fused := displacement_sweep.backend_for(backend, like))
+        and (fused := displacement_sweep.backend_for(backend, like, dtype))
     ):
-        return displacement_sweep.sweep(sources, factor, fused)
+        return displacement_sweep.sweep(sources, factor, fused, dtype)
 
     scales = torch.stack([source.scale for source in sources]) * factor
-    directions = [rule.direction(entry).to(device) for entry in entries]
+    directions = [rule.direction(entry, dtype).to(device) for entry in entries]
     if PLAIN_TYPES.issuperset(map(type, directions)):
-        steps = foreach_mul(directions, list(scales.to(like.dtype).unbind()))
+        steps = foreach_mul(directions, list(scales.to(dtype).unbind()))
     else:
         steps = [d * scale for d, scale in zip(directions, scales, strict=True)]
     return [step.to(d.dtype) for step, d in zip(steps, directions, strict=True)]

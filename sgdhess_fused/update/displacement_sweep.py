@@ -25,18 +25,19 @@ class Source(NamedTuple):
     eps: Tensor | None
 
 
-def backend_for(requested: str, like: Tensor) -> str | None:
-    """The backend that sweeps directions such as `like`, if any does."""
+def backend_for(requested: str, like: Tensor, dtype: torch.dtype) -> str | None:
+    """The backend that sweeps directions such as `like` into `dtype`, if any does."""
     device, setting = like.device, first_use.setting()
-    if setting == "0" or requested == "reference":
+    if setting == "0" or requested in backends.UNFUSED:
         return None
-    if like.dtype not in (torch.float32, torch.float64):
+    if like.dtype not in (dtype, torch.bfloat16):
         return None
     name = "native" if like.is_meta else backends.choose(requested, device)
-    if name == "reference" or (name == "triton" and like.is_cpu and setting != "interpret"):
+    if name in backends.UNFUSED or (name == "triton" and like.is_cpu and setting != "interpret"):
         return None
-    run, sample = functools.partial(sweep, backend=name), functools.partial(_sample, like=like)
-    is_right = first_use.agrees("c·d", (name, like.dtype), device, run, _formula, sample)
+    run = functools.partial(sweep, backend=name, dtype=dtype)
+    sample = functools.partial(_sample, like=like)
+    is_right = first_use.agrees("c·d", (name, like.dtype, dtype), device, run, _formula, sample)
     return name if is_right else None
 
 
@@ -58,14 +59,16 @@ def _is_plain(tensor: Tensor, like: Tensor) -> bool:
 
 
 @torch.no_grad()
-def sweep(sources: Sequence[Source], factor: Tensor, backend: str) -> list[Tensor]:
+def sweep(
+    sources: Sequence[Source], factor: Tensor, backend: str, dtype: torch.dtype
+) -> list[Tensor]:
     """The scalars are float64 tensors on the directions' device."""
-    return scaled_displacements(*zip(*sources, strict=True), factor, backend)
+    return scaled_displacements(*zip(*sources, strict=True), factor, backend, dtype)
 
 
 @operator(
     flops=lambda directions, *_: 4 * sum(map(Tensor.numel, directions)),
-    fake=lambda directions, *_: list(map(torch.empty_like, directions)),
+    fake=lambda directions, *rest: [torch.empty_like(d, dtype=rest[-1]) for d in directions],
 )
 def scaled_displacements(
     directions: Sequence[Tensor],
@@ -74,15 +77,16 @@ def scaled_displacements(
     epsilons: Sequence[Tensor | None],
     factor: Tensor,
     backend: str,
+    dtype: torch.dtype,
 ) -> list[Tensor]:
-    results = list(map(torch.empty_like, directions))
+    results = [torch.empty_like(direction, dtype=dtype) for direction in directions]
     records = array("q")  # `Displacement` in csrc/displacement.h
     for tensors in zip(results, directions, variances, scales, epsilons, strict=True):
         if numel := tensors[0].numel():
             records.extend([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
             records.append(numel)
     if records:
-        backends.module(backend).write_displacements(records, factor, results[0].dtype)
+        backends.module(backend).write_displacements(records, factor, dtype, directions[0].dtype)
     return results
 
 

@@ -15,7 +15,7 @@ from sgdhess_fused.update import atomic, backends, checks, cuda_graphs
 from sgdhess_fused.update.edits import StateWatch
 from sgdhess_fused.update.plan import DeviceInputs, Operands, Runner, Step
 from sgdhess_fused.update.plan_cache import STATISTICS, Groups, PlanCache
-from sgdhess_fused.update.rule import ParamState, Rule
+from sgdhess_fused.update.rule import ParamState, Rule, real_dtype
 from sgdhess_fused.update.scalars import DeviceScalars, GlobalScalar
 from sgdhess_fused.update.state import making_state, snapshot
 
@@ -31,9 +31,9 @@ class FusedUpdate:
         self._guards: tuple[MetadataGuard, MetadataGuard] | None = None
         self._written: list[Tensor] = []
         self._default_inputs: list[Tensor] = []
-        self._took_norm = False
+        self._took_norm = self.clipped_gradient = False
         self.captured: list[object] = []  # owners of the memory that CUDA graphs point into
-        self._statistics = torch.tensor([skips, 0.0, 1.0], dtype=torch.float64) if skips else None
+        self._statistics = torch.tensor([skips, 0, 1, 0], dtype=torch.float64) if skips else None
 
     @property
     def skips(self) -> int:
@@ -149,22 +149,31 @@ class FusedUpdate:
         runs = list(zip(self._runners, inputs, strict=True))
         for runner, packed in runs:
             runner.prepare(step, packed)
-        needs_sums = step.needs_sums(cache.plans[0])
-        if needs_sums and cache.plans[0].is_partial:
-            with profiler_range("join_sums"):
-                _join_sums(cache, step.inputs.found_inf)
+        plans, found_inf = cache.plans, step.inputs.found_inf
+        if step.max_grad_norm and plans[0].is_partial:
+            _join_sums([plan.scalars.gradient_sums for plan in plans], cache.ranks, found_inf)
+        for runner, packed in runs:
+            runner.measure(step, packed)
+        needs_sums = step.needs_sums(plans[0])
+        if needs_sums and plans[0].is_partial:
+            _join_sums([plan.scalars.sums for plan in plans], cache.ranks, found_inf)
         writes = [write for runner, packed in runs for write in runner.writes(step, packed)]
-        return [*writes, partial(self._end_step, cache, needs_sums)]
+        return [*writes, partial(self._end_step, cache, needs_sums, bool(step.max_grad_norm))]
 
-    def _end_step(self, cache: PlanCache, took_norm: bool) -> None:
+    def _end_step(self, cache: PlanCache, took_norm: bool, clipped_gradient: bool) -> None:
         if devices.is_capturing():
             entries = [dict(p.states[p.param]) for plan in cache.plans for p in plan.params]
             self.captured.append((cache, entries, self._runners, self._default_inputs))
             # What these runners set up was only recorded, not done; an eager step needs its own.
             self._guards = None
-        self._took_norm = took_norm
+        self._took_norm, self.clipped_gradient = took_norm, clipped_gradient
         # Kernels write behind autograd's back; a graph that saved the old weights must notice.
         torch.autograd.graph.increment_version(self._written)
+
+    def copy_grad_norm(self, target: Tensor) -> None:
+        """‖u‖ of the last step, which had max_grad_norm, even if it was skipped."""
+        if self._cache is not None:
+            target.copy_(self._cache.plans[0].scalars.gradient_sums[0]).sqrt_()
 
     def stats(
         self, group_count: int, device: torch.device, state: Mapping[Tensor, ParamState]
@@ -179,15 +188,22 @@ class FusedUpdate:
             # Only those who ask should pay for a sum that the step did not need.
             entries = filter(self._rule.has_momentum, (state.get(p, {}) for p in self._written))
             momenta = [local(entry[self._rule.momentum_key]) for entry in entries]
-            stats["momentum_norm"] = torch.nn.utils.get_total_norm(momenta).to(scalars)
+            stats["momentum_norm"] = _total_norm(momenta).to(scalars)
             if self._cache.ranks.size > 1:  # an all-reduce here would hang if one rank logs
                 del stats["momentum_norm"]
         stats["clip_factor"] = scalars[GlobalScalar.CLIP_FACTOR]
+        stats["grad_norm"] = scalars[GlobalScalar.GRAD_NORM]
         for number in range(group_count):
             suffix = f"_{number}" if number else ""
             pair = rates[number].to(scalars, copy=True) if number in rates else scalars.new_zeros(2)
             stats[f"eta{suffix}"], stats[f"alpha{suffix}"] = pair
         return stats | {"skips": scalars[GlobalScalar.SKIPS]}
+
+
+def _total_norm(tensors: list[Tensor]) -> Tensor:
+    if any(tensor.element_size() == 2 for tensor in tensors):  # its norm would have 8 bits too
+        tensors = [torch.linalg.vector_norm(t, dtype=real_dtype(t.dtype)) for t in tensors]
+    return torch.nn.utils.get_total_norm(tensors)
 
 
 def _on_local_shards(step: Step, params: Sequence[Tensor]) -> Step:
@@ -225,12 +241,13 @@ def _packed(inputs: DeviceInputs, defaults: Tensor) -> Tensor:
     return packed
 
 
-def _join_sums(cache: PlanCache, found_inf: Tensor | None) -> None:
-    first, *others = (plan.scalars.sums for plan in cache.plans)
-    for sums in others:
-        first += sums.to(first)
-    if cache.ranks.size > 1 and found_inf is not None:
-        first.masked_fill_(found_inf.to(first.device) != 0, math.nan)
-    cache.ranks.sum_(first)
-    for sums in others:
-        sums.copy_(first)
+def _join_sums(parts: list[Tensor], ranks: Ranks, found_inf: Tensor | None) -> None:
+    with profiler_range("join_sums"):
+        first, *others = parts
+        for sums in others:
+            first += sums.to(first)
+        if ranks.size > 1 and found_inf is not None:
+            first.masked_fill_(found_inf.to(first.device) != 0, math.nan)
+        ranks.sum_(first)
+        for sums in others:
+            sums.copy_(first)

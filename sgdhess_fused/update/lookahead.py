@@ -43,7 +43,7 @@ def _add_offset(rule: Rule, param: Tensor, entry: ParamState, sign: float) -> No
     weight, compensation = local(param), entry.get("compensation")
     dtype = torch.promote_types(weight.dtype, torch.float32)
     scale = sign * read_scalar(entry["lead_scale"], "lead_scale", weight.device)
-    shift = local(rule.direction(entry)).to(weight.device, dtype) * scale.to(dtype)
+    shift = local(rule.direction(entry, dtype)).to(weight.device) * scale.to(dtype)
     stored = None if buffer_mismatch(compensation, param) else local(compensation)
     remainder = None if stored is None else stored.to(weight.device)
     writes = rounding.moved(weight, remainder, shift)

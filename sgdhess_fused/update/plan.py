@@ -13,6 +13,8 @@ from sgdhess_fused.update.rule import GroupOptions, ParamState, Rule
 from sgdhess_fused.update.scalars import DeviceScalars
 
 Operands = Sequence[Tensor | None]
+CLIP_EPS = 1e-6  # as in clip_grad_norm_
+SAFE_NORM = 2.0**60  # fp32 holds the squares of a gradient that is clipped to this
 
 
 class PlannedParam(NamedTuple):
@@ -80,30 +82,39 @@ class Step(NamedTuple):
     grad_is_corrected: bool  # the gradients already hold g + c·h
     lookahead: bool
     skip_nonfinite: bool
+    max_grad_norm: float = 0.0  # 0 for none
 
     @property
-    def may_skip(self) -> bool:
-        """Whether the sums must be known before anything is written."""
-        return self.skip_nonfinite or self.inputs.may_be_state_init is not None
+    def checks_moments(self) -> bool:
+        """Whether the step may be skipped, and only the new moments' sums can tell."""
+        may_skip = self.skip_nonfinite or self.inputs.may_be_state_init is not None
+        return may_skip and not 0 < self.max_grad_norm <= SAFE_NORM
 
     def needs_sums(self, plan: Plan) -> bool:
-        """Whether the step cannot end before the sums are global."""
-        rule = self.rule
-        joins_norms = rule.needs_gradient_norm and plan.is_partial and not self.grad_is_corrected
-        return rule.needs_momentum_norm or self.max_norm < math.inf or joins_norms or self.may_skip
+        """Whether the step cannot end before the moments' sums are global."""
+        rule, knows_norm = self.rule, self.grad_is_corrected or self.max_grad_norm
+        joins_norms = rule.needs_gradient_norm and plan.is_partial and not knows_norm
+        needs_norm = rule.needs_momentum_norm or self.max_norm < math.inf
+        return needs_norm or joins_norms or self.checks_moments
 
 
 class Runner(Protocol):
-    """A backend, bound to a plan and to operands of the dtypes and strides that `step` has."""
+    """A backend, bound to a plan and to operands of the dtypes and strides that `step` has.
+
+    A step calls its three methods in order. The first two change no weight and no state. Where
+    one leaves the device's part of some sums, the caller makes them global.
+    """
 
     def __init__(self, plan: Plan, step: Step) -> None: ...
 
     def prepare(self, step: Step, inputs: Tensor) -> None:
-        """Begin a step. `inputs` is `step.inputs` as one tensor on the device.
+        """Begin a step, and with max_grad_norm fill `plan.scalars.gradient_sums`.
 
-        If the step needs sums and the plan is partial, this leaves the device's part of them in
-        `plan.scalars.sums`, and the caller makes them global. It changes no weight and no state.
+        `inputs` is `step.inputs` as one tensor on the device.
         """
+
+    def measure(self, step: Step, inputs: Tensor) -> None:
+        """If the step needs sums and the plan is partial, fill `plan.scalars.sums`."""
 
     def writes(self, step: Step, inputs: Tensor) -> list[Write]:
         """The rest of the step, in order. Each allocates nothing and is harmless to repeat."""

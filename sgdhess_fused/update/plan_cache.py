@@ -5,18 +5,16 @@ compares all that the plans rest on, and any difference builds a new cache.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import chain, compress
-from operator import is_
 from typing import Any
 
 from torch import Tensor
 
-from sgdhess_fused.distributed.dtensor import PLAIN_TYPES, Ranks, local
-from sgdhess_fused.torch_private.optim import MetadataGuard
+from sgdhess_fused.distributed.dtensor import PLAIN_TYPES, Ranks
 from sgdhess_fused.update import backends, checks
 from sgdhess_fused.update.plan import Plan, PlannedParam
 from sgdhess_fused.update.rule import ParamState, Rule
 from sgdhess_fused.update.scalars import DeviceScalars, GlobalScalar, ParamScalar, state_key
+from sgdhess_fused.update.snapshot import snapshot
 from sgdhess_fused.update.state import (
     buffer_fits,
     buffer_mismatch,
@@ -66,10 +64,8 @@ class PlanCache:
         self.backends = [backends.choose(groups[0]["backend"], device) for device in devices]
 
         # Below, entries gain and lose items but no tensor in them is written, so it can be undone.
-        self._members = list(members.values())
         self.stateless = [i for i in range(len(params)) if i not in members]
         self._state = state
-        buffers: list[Tensor] = []
         adopted = shared_scalars(rule, (state[params[i]] for i in held))
         is_partial = len(devices) > 1 or self.ranks.size > 1
         self.plans = []
@@ -85,25 +81,17 @@ class PlanCache:
                 entry = state.setdefault(param, {})
                 if group in rates:
                     scalars.param_scalars[row, RATES] = rates[group]
-                buffers += self._fill(entry, param, groups[group], rows[row], shared)
+                self._complete(entry, param, groups[group], rows[row], shared)
                 replicas = self.ranks.replicas(param)
                 planned.append(PlannedParam(position, row, group, replicas, param, state, rule))
             self.plans.append(Plan(device, scalars, tuple(planned), is_partial))
-        self._structure = _structure(groups, state)
-        self._listed = [*params, *state]
-
-        # Entries are found by their places, not held, so that clearing the state frees it.
-        member_ids, buffer_ids = set(map(id, self._members)), set(map(id, buffers))
-        self._is_member = [id(key) in member_ids for key in state]
-        values = self._values()
-        keys = chain.from_iterable(compress(state.values(), self._is_member))
-        scalar_keys = set(map(state_key, (*rule.param_scalars, *rule.global_scalars)))
-        self._is_view = [key in scalar_keys or key == "lead_scale" for key in keys]
-        self._is_buffer = [id(value) in buffer_ids for value in values]
-        self._views = list(compress(values, self._is_view))
-        tensors = self._tensors(values)
-        self._guard = MetadataGuard(tensors)
-        self._addresses = list(map(Tensor.data_ptr, tensors))
+        self._structure = _structure(groups)
+        scalars_used = (*rule.param_scalars, *rule.global_scalars, ParamScalar.LOOKAHEAD_SCALE)
+        scalar_keys = set(map(state_key, scalars_used))
+        self._keys = frozenset({rule.momentum_key, rule.second_key, "compensation", *scalar_keys})
+        # Held, so that no other object can take the identity of one.
+        self._views = [state[p].get(key) for p in members.values() for key in scalar_keys]
+        self._snapshot = snapshot(params, state, self._keys, not self.is_sharded)
 
     def rates(self) -> dict[int, Tensor]:
         """Each group's last η and α."""
@@ -113,29 +101,11 @@ class PlanCache:
     def is_current(
         self, groups: Groups, params: list[Tensor], state: Mapping[Tensor, ParamState]
     ) -> bool:
-        if state is not self._state or _structure(groups, state) != self._structure:
-            return False
-        values = self._values() if all(map(is_, [*params, *state], self._listed)) else []
-        if len(values) != len(self._is_view):
-            return False
-        tensors = self._tensors(values)
         return (
-            all(map(is_, compress(values, self._is_view), self._views))
-            and self._guard.matches(tensors)
-            and list(map(Tensor.data_ptr, tensors)) == self._addresses
+            state is self._state
+            and _structure(groups) == self._structure
+            and snapshot(params, state, self._keys, not self.is_sharded) == self._snapshot
         )
-
-    def _values(self) -> list[Any]:
-        """Those of the members' entries, end to end."""
-        values: list[Any] = []
-        for entry in compress(self._state.values(), self._is_member):
-            values += entry.values()
-        return values
-
-    def _tensors(self, values: list[Any]) -> list[Tensor]:
-        # One scalar stands for all: code that offloads state through `.data` moves every tensor.
-        tensors = [*self._members, *compress(values, self._is_buffer), *self._views[:1]]
-        return list(map(local, tensors)) if self.is_sharded else tensors
 
     def _check(
         self, members: Mapping[int, Tensor], state: Mapping[Tensor, ParamState], name: checks.Namer
@@ -153,15 +123,14 @@ class PlanCache:
                     )
         checks.check_memory(members, name)
 
-    def _fill(
+    def _complete(
         self,
         entry: ParamState,
         param: Tensor,
         group: Mapping[str, Any],
         row: Tensor,
         global_scalars: ParamState,
-    ) -> list[Tensor]:
-        """Complete `entry`, and return its buffers."""
+    ) -> None:
         rule = self._rule
         if not rule.has_momentum(entry):
             stale = map(state_key, rule.scalars_in_use(group, entry))
@@ -181,15 +150,13 @@ class PlanCache:
                 entry[key] = new_buffer(param, dtype, entry.get(key))
         entry.update(_adopt(row, rule.scalars_in_use(group, entry), entry) | global_scalars)
         entry["step_scale"] = entry["step_scale"].data  # a version of its own shows who set d
-        return [entry[key] for key in dtypes]
 
 
-def _structure(groups: Groups, state: Mapping[Tensor, ParamState]) -> tuple[Any, ...]:
+def _structure(groups: Groups) -> tuple[Any, ...]:
     first = groups[0]
     return (
         (first["backend"], first["kahan"], first["lookahead"]),
         [(len(group["params"]), group.get("nesterov")) for group in groups],
-        len(state),
     )
 
 

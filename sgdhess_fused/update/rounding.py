@@ -1,4 +1,7 @@
-"""Moves weights in plain PyTorch as the kernels do: `Weights` in csrc/element.h."""
+"""Rounds to 16 bits in plain PyTorch as the kernels do: with compensation, or stochastically."""
+
+import math
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
@@ -17,3 +20,64 @@ def moved(
     shift = shift + torch.where(rounded == weight, compensation, 0)
     new = (x + shift).to(weight.dtype)
     return [(weight, new), (compensation, shift - (new - x))]
+
+
+class Draw(Enum):
+    """Each buffer takes bits of its own: the step depends on how the moments were rounded."""
+
+    MOMENTUM = auto()
+    SECOND = auto()
+    WEIGHT = auto()
+
+
+def seeds_of(steps: Tensor, positions: Tensor | int) -> Tensor:
+    """For the steps of these numbers, counted from 1, of the parameters at these positions."""
+    words = steps.long().int()
+    spare = torch.empty_like(words)
+    return _scramble_(_scramble_(words, spare).add_(positions), spare)
+
+
+class Rounder:
+    """Stochastic rounding of flat tensors, with the bits of csrc/rounding.h. It allocates nothing.
+
+    `memory` is int32, with ROWS rows. Its first holds each element's index plus its seed.
+    """
+
+    ROWS = 4
+
+    def __init__(self, memory: Tensor) -> None:
+        self._words, self._noise, *spares = memory
+        self._single, self._lift = (spare.view(torch.float32) for spare in spares)
+        _scramble_(self._words, self._noise)
+
+    def round_(self, values: Tensor, dtype: torch.dtype, draw: Draw) -> Tensor:
+        """Replace each value with one of its two neighbours in the 16-bit `dtype`."""
+        single = values if values.dtype == torch.float32 else self._single.copy_(values)
+        noise, lift = self._draw(draw), self._lift
+        # The noise could carry another NaN's payload over into a zero.
+        single.nan_to_num_(math.nan, math.inf, -math.inf)
+        if dtype == torch.bfloat16:
+            single.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
+        else:
+            # Subnormal halves are as far apart as those just above 2⁻¹⁴, so they are rounded there.
+            torch.abs(single, out=lift).lt_(2**-14).mul_(2**-14).copysign_(single)
+            bits = single.add_(lift).view(torch.int32)
+            bits.add_(noise.bitwise_right_shift_(3)).bitwise_and_(-(2**13))
+            single.sub_(lift)
+        return values.copy_(single)
+
+    def _draw(self, draw: Draw) -> Tensor:
+        words, noise = self._words, self._noise
+        if draw is Draw.SECOND:
+            words = torch.mul(words, 0xC2B2AE35 - 2**32, out=noise)
+        if draw is not Draw.MOMENTUM:
+            words = torch.bitwise_right_shift(words, 16, out=noise)
+        return torch.bitwise_and(words, 0xFFFF, out=noise)
+
+
+def _scramble_(words: Tensor, spare: Tensor) -> Tensor:
+    """int32 stands for uint32: products wrap, and the mask undoes a shift's sign."""
+    for factor, shift in ((0x9E3779B1, 16), (0x85EBCA6B, 15)):
+        torch.bitwise_right_shift(words.mul_(factor - 2**32), shift, out=spare)
+        words.bitwise_xor_(spare.bitwise_and_(2 ** (32 - shift) - 1))
+    return words

@@ -1,7 +1,8 @@
 """What a rule is. Each optimizer has one, and shared code asks it instead of asking which it is."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.devices import scalar_dtype
+from sgdhess_fused.distributed.dtensor import local
 from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar, state_key
 
 # A corrected gradient divides h by the weight of g, so that weight cannot be zero. This one is
@@ -56,7 +58,7 @@ class TorchCheckpoint(NamedTuple):
 
 
 class ParamValues(NamedTuple):
-    """One parameter before a step, in the momentum's dtype. g and h have no sign or loss scale."""
+    """One parameter before a step, in its `real_dtype`. g and h are unscaled and clipped."""
 
     weight: Tensor
     grad: Tensor
@@ -106,6 +108,9 @@ class Rule(ABC):
     starts_from_gradient = False  # a parameter's first step sets m = g, so its c is 0
     coef_state_key: str | None = None  # a scalar of the state that c depends on
 
+    def __init__(self, state_dtype: torch.dtype | None = None) -> None:
+        self.rounds_state = state_dtype == torch.bfloat16
+
     @property
     def name(self) -> str:
         """As checkpoints have it."""
@@ -123,7 +128,7 @@ class Rule(ABC):
         self, param: Tensor, group: Mapping[str, Any], state: ParamState
     ) -> dict[str, torch.dtype]:
         """The full-size buffers that `param` needs now."""
-        dtype = torch.float64 if param.dtype == torch.float64 else torch.float32
+        dtype = torch.bfloat16 if self.rounds_state else real_dtype(param.dtype)
         dtypes = {self.momentum_key: dtype}
         if self.always_has_second or group.get("nesterov") or self.second_key in state:
             dtypes[self.second_key] = dtype
@@ -145,12 +150,20 @@ class Rule(ABC):
         return zeros | {"step": 1.0}
 
     @abstractmethod
-    def direction(self, state: ParamState) -> Tensor:
-        """The last step d is `step_scale` times this."""
-
     def direction_parts(self, state: ParamState) -> tuple[Tensor, Tensor | None]:
         """Buffers a and v such that the direction is a/(√v + `step_eps`), or with no v just a."""
-        return self.direction(state), None
+
+    def direction(self, state: ParamState, dtype: torch.dtype) -> Tensor:
+        """The last step d is `step_scale` times this. It may be a buffer of the state."""
+        numerator, variance = self.direction_parts(state)
+        if variance is None:
+            return numerator.to(dtype)
+        direction = torch.empty_like(numerator, dtype=dtype)
+        denominator = local(direction).copy_(local(variance)).sqrt_()
+        # Where v is zero there was no step, or v was pruned unseen and m/eps would be huge.
+        torch.threshold_(denominator, 0, math.inf).add_(state.get("step_eps", 0))
+        torch.div(local(numerator), denominator, out=denominator)
+        return direction
 
     def correction_coef(self, group: GroupOptions, state: ParamState) -> Tensor | float:
         """c, such that the rule needs only g + c·h, for a parameter past its first step."""
@@ -175,9 +188,23 @@ class Rule(ABC):
 
     @abstractmethod
     def move(
-        self, weight: Tensor, new: Moments, group: GroupOptions, scalars: Tensor, norm: Tensor
+        self,
+        weight: Tensor,
+        new: Moments,
+        group: GroupOptions,
+        scalars: Tensor,
+        norm: Tensor,
+        as_stored: Callable[[Tensor], Tensor],
     ) -> Move:
-        """The rest, given ‖m‖ and the clipped m. `scalars` are the new ones, to be completed."""
+        """The rest, given ‖m‖ and m as it is stored. `scalars` are the new ones, to be completed.
+
+        `as_stored` rounds values as the second buffer will hold them.
+        """
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of the arithmetic on such weights, and unless they are rounded of their moments."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def squared_norm(tensor: Tensor) -> Tensor:

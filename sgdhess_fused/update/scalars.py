@@ -15,11 +15,14 @@ class GlobalScalar(IntEnum):
 
     MOMENTUM_SUM = 0  # this step's ‖m‖²
     GRADIENT_SUM = 1  # this step's ‖g‖²; under Adam ‖v‖², which serves only to reveal an overflow
-    PAST_SQUARED_NORMS = 2  # Σ G² up to two steps ago
-    LAST_SQUARED_NORM = 3
-    SKIPS = 4
-    MOMENTUM_NORM = 5
-    CLIP_FACTOR = 6
+    CORRECTED_SUM = 2  # with max_grad_norm, ‖u‖² before the clip
+    UNCLIPPED_SUM = 3  # and ‖g‖²
+    PAST_SQUARED_NORMS = 4  # Σ G² up to two steps ago
+    LAST_SQUARED_NORM = 5
+    SKIPS = 6
+    MOMENTUM_NORM = 7
+    CLIP_FACTOR = 8
+    GRAD_NORM = 9
 
 
 class ParamScalar(IntEnum):
@@ -46,5 +49,8 @@ class DeviceScalars:
         self.values = torch.zeros(size, dtype=scalar_dtype(device), device=device)
         self.global_scalars = self.values[: len(GlobalScalar)]
         self.sums = self.values[: GlobalScalar.GRADIENT_SUM + 1]
+        self.gradient_sums = self.values[
+            GlobalScalar.CORRECTED_SUM : GlobalScalar.UNCLIPPED_SUM + 1
+        ]
         self.param_scalars = self.values[len(GlobalScalar) :].view(param_count, len(ParamScalar))
         self.global_scalars[GlobalScalar.CLIP_FACTOR].fill_(1)

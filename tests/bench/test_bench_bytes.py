@@ -51,8 +51,16 @@ def test_one_sweep_reads_its_operands_and_rewrites_weights_and_state(name, dtype
     assert update.bytes_per_element == read + 2 * size(params, update.state())
 
 
-def test_so_do_torchs_fused_optimizers(dtype):
+@pytest.mark.parametrize("name", ["clipped-adam", "lean-adam"])
+def test_a_clip_reads_the_gradient_once_more(name, dtype):
+    params, hvps = operands(dtype)
+    update = contenders.ours(CASES[name], "auto", params, hvps)
+    update.run()
+    assert update.bytes_per_element == 2 * size(params[0].grad, params, update.state())
+
+
+def test_torchs_fused_optimizers_take_one_sweep(dtype):
     params, _ = operands(dtype)
-    for update in (contenders.fused_sgd(params, clip=False), contenders.fused_adamw(params)):
+    for update in (contenders.torchs(name, params) for name in ("fused-sgd", "fused-adamw")):
         update.run()
         assert update.bytes_per_element == size(params[0].grad) + 2 * size(params, update.state())

@@ -31,6 +31,7 @@ OPTIONS = {
 }
 PROBLEM, SCRATCH_BYTES, UPLOAD, SWEEP, DISPLACEMENTS = range(5)
 FORWARD, BACKWARD, SHUFFLED = range(3)
+ROUNDS_STATE = 7  # its word in the step's record
 # Bytes an element of the weights, of g and h, and of the momentum.
 SIZES = {
     Format.F32: (4, 4, 4),
@@ -145,17 +146,19 @@ class Simulator:
             ctypes.c_uint32.from_address(scratch).value = self.phantom_chunks  # their tickets
         regions = self._upload(pointers)
         if self.phantom_chunks:
-            _lengthen_first(records, self.phantom_chunks * CHUNK)
+            _lengthen_first(step, records, self.phantom_chunks * CHUNK)
         self._run(SWEEP, regions, step, groups, records, scratches, device, stream)
 
-    def displacements_cuda(self, records, factor, is_f64, device, stream):
+    def displacements_cuda(self, records, factor, is_f64, rounds_state, device, stream):
         records, factors = array("q", records), array("q", [factor])
         pointers = [(factors, 0, 8)]
         for start in range(0, len(records), 6):
-            sizes = [records[start + 5] * (8 if is_f64 else 4)] * 3 + [8, 8]
+            numel, real = records[start + 5], 8 if is_f64 else 4
+            sizes = [numel * real, *[numel * (2 if rounds_state else real)] * 2, 8, 8]
             pointers += [(records, at, n) for at, n in enumerate(sizes, start) if records[at]]
         regions = self._upload(pointers)
-        self._run(DISPLACEMENTS, regions, records, factors, int(is_f64), device, stream)
+        flags = int(is_f64), int(rounds_state)
+        self._run(DISPLACEMENTS, regions, records, factors, *flags, device, stream)
 
     def _upload(self, pointers):
         """Points the words at the simulator's copies."""
@@ -177,14 +180,15 @@ class Simulator:
             raise RuntimeError(error)
 
 
-def _element_sizes(records, start):
+def _element_sizes(step, records, start):
     weight, operand, real = SIZES[records[start + Field.FORMAT]]
+    state = 2 if step[ROUNDS_STATE] else real
     return {
         Field.WEIGHT: weight,
         Field.GRAD: operand,
         Field.HVP: operand,
-        Field.MOMENTUM: real,
-        Field.SECOND: real,
+        Field.MOMENTUM: state,
+        Field.SECOND: state,
         Field.COMPENSATION: weight,
     }
 
@@ -198,13 +202,13 @@ def _pointers(step, groups, records):
         if groups[end - 1]:
             yield groups, end - 2, groups[end - 1]
     for start in range(0, len(records), WIDTH):
-        for field, size in _element_sizes(records, start).items():
+        for field, size in _element_sizes(step, records, start).items():
             if records[start + field]:
                 yield records, start + field, size * records[start + Field.NUMEL]
 
 
-def _lengthen_first(records, elements):
+def _lengthen_first(step, records, elements):
     records[Field.NUMEL] += elements
-    for field, size in _element_sizes(records, 0).items():
+    for field, size in _element_sizes(step, records, 0).items():
         if records[field]:
             records[field] -= size * elements

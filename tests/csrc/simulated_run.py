@@ -53,7 +53,8 @@ def posing_as_cuda(simulator, device=DEVICE, replicas=lambda planned: planned.re
         return made
 
     fake_torch = SimpleNamespace(**vars(torch) | dict(cuda=FakeCuda(), zeros=simulator.allocate))
-    for name in ("displacements_cpu", "cpu_instruction_sets"):  # correct() sees the real device
+    # These see the real device.
+    for name in ("displacements_cpu", "cpu_instruction_sets", "snapshot", "addresses"):
         setattr(simulator, name, getattr(extension.load().module, name))
     built = extension.Extension(simulator, report={"cuda": "simulated"})
     with (
@@ -122,13 +123,15 @@ class Twins:
         for param, twin in zip(self.params, self.twins, strict=True):
             ours, theirs = self.optimizer.state.get(param, {}), self.reference.state.get(twin, {})
             assert ours.keys() == theirs.keys()
-            if param.element_size() == 2:
+            if self.optimizer.rule.rounds_state:
+                _compare_rounded(param, twin, ours, theirs, tolerance)
+            elif param.element_size() == 2:
                 _compare_narrow(param, twin, ours.get("compensation"), theirs.get("compensation"))
             else:
                 torch.testing.assert_close(param, twin, **close)
             twin.copy_(param)
             for key in ours:
-                if key != "compensation":
+                if key != "compensation" and ours[key].dtype != torch.bfloat16:
                     limits = close if key in BUFFERS else dict(rtol=tolerance, atol=0)
                     torch.testing.assert_close(ours[key], theirs[key], **limits)
                 theirs[key].copy_(ours[key])
@@ -140,6 +143,22 @@ class Twins:
         states = [value for entry in self.optimizer.state.values() for value in entry.values()]
         tensors = (*self.params, *states, *self.optimizer.stats().values())
         return torch.cat([t.detach().flatten().view(torch.uint8) for t in tensors if t.numel()])
+
+
+def _compare_rounded(weight, twin, ours, theirs, tolerance):
+    """Both draw the same bits, so a moment rounds the other way only at the very threshold."""
+    alike = torch.ones_like(weight, dtype=torch.bool)
+    for key in ours.keys() & BUFFERS:
+        torch.testing.assert_close(ours[key], theirs[key], rtol=2**-7, atol=2**-6)
+        alike &= ours[key] == theirs[key]
+    assert (~alike).sum() <= 1 + weight.numel() / 1000
+    if weight.element_size() > 2:
+        torch.testing.assert_close(weight[alike], twin[alike], rtol=tolerance, atol=tolerance)
+    else:
+        remainders = [
+            e["compensation"][alike] if "compensation" in e else None for e in (ours, theirs)
+        ]
+        _compare_narrow(weight[alike], twin[alike], *remainders)
 
 
 def _compare_narrow(weight, twin, compensation, twin_compensation):

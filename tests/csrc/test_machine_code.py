@@ -8,45 +8,34 @@ from unittest import mock
 import pytest
 from cuda_toolkit import SOURCES, altered_sources, build_script, disassembler_folder, nvcc, run
 
-from sgdhess_fused.update.backends.fused import Sweep
-
 pytestmark = pytest.mark.slow
 
-# Bytes an element of the weights and of g and h, by the mangled arguments of `Types`.
-FORMATS = {
-    "fff": (4, 4),
-    "ddd": (8, 8),
-    r"13__nv_bfloat16S\d*_f": (2, 2),
-    r"6__halfS\d*_f": (2, 2),
-    "13__nv_bfloat16ff": (2, 4),
-    "6__halfff": (2, 4),
-}
+SIZES = {"float": 4, "double": 8, "__nv_bfloat16": 2, "__half": 2}
 ARITHMETIC = ("FADD", "FMUL", "FFMA", "DADD", "DMUL", "DFMA", "F2F", "MUFU")
 
 
 @dataclass(frozen=True)
 class Kernel:
-    adam: bool
-    sweep: Sweep
-    format: str
+    element: str
+    types: tuple[str, ...]  # of the weights, g and h, the arithmetic and the moments
     registers: int
     stack_bytes: int
     opcodes: list[str]
 
     def __repr__(self):
-        return f"{'adam' if self.adam else 'momentum'} {self.sweep.name} {self.format}"
+        return f"{self.element} {self.types}"
 
     def positions(self, pattern):
         return [at for at, opcode in enumerate(self.opcodes) if re.match(pattern, opcode)]
 
     def vectors(self):
         """How many 128-bit loads and stores a thread needs, if every buffer is present."""
-        weight, operand = FORMATS[self.format]
+        weight, operand, _, state = (SIZES[name] for name in self.types)
         position = 2 if weight == 2 else 1  # with the compensation
-        state, operands = 2 * max(weight, 4) // weight, 2 * operand // weight
-        if self.sweep is Sweep.MEASURE:
-            return state + operands + (not self.adam), 0
-        return position + state + operands * (self.sweep is not Sweep.APPLY), position + state
+        moments, operands = 2 * (state // weight), 2 * operand // weight
+        if self.element == "Gradient":
+            return operands, 0
+        return position + moments + operands, position + moments
 
 
 def compile_kernels(sources, architecture, folder):
@@ -63,16 +52,14 @@ def compile_kernels(sources, architecture, folder):
         name = code.split(maxsplit=1)[0]
         if "displacement_kernel" in name:
             assert "STACK:0 " in usage[name], "the sweep for c·d spills"
-            assert re.search(r"LDG\S*\.128", code) and re.search(r"STG\S*\.128", code), name
+            assert re.search(r"STG\S*\.128", code), name
+            assert "bfloat16" in name or re.search(r"LDG\S*\.128", code), name
             continue
-        rule, sweep, types = re.search(
-            r"(Adam|Momentum)Element.*SweepE(\d).*TypesI(.*?)E", name
-        ).groups()
+        element, types = re.search(r"(\w+)Element, \S*Types<(.*?)>", run("c++filt", name)).groups()
         kernels.append(
             Kernel(
-                adam=rule == "Adam",
-                sweep=Sweep(int(sweep)),
-                format=next(known for known in FORMATS if re.fullmatch(known, types)),
+                element=element,
+                types=tuple(types.split(", ")),
                 registers=int(re.search(r"REG:(\d+)", usage[name])[1]),
                 stack_bytes=int(re.search(r"STACK:(\d+)", usage[name])[1]),
                 opcodes=re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)", code),
@@ -98,9 +85,9 @@ def uses_the_stack(kernel):
 
 def crowds_out_blocks(kernel):
     """64, 80 and 128 registers leave room for four, three and two blocks."""
-    if kernel.format == "fff" or kernel.sweep is Sweep.APPLY:
+    if kernel.types[0] == "float" or kernel.element == "Gradient":
         return kernel.registers > 64
-    return kernel.registers > (128 if kernel.adam else 80)
+    return kernel.registers > (128 if kernel.element == "Adam" or "double" in kernel.types else 80)
 
 
 def rounds_to_fp32(kernel):
@@ -108,11 +95,11 @@ def rounds_to_fp32(kernel):
     return len(kernel.positions(r"F2F\.F32\.F64")) > len(kernel.positions(r"MUFU\.LG2"))
 
 
-@pytest.fixture(scope="module", params=["8.0", "9.0"])
+@pytest.fixture(scope="module", params=["7.5", "8.0", "9.0"])
 def kernels(request, tmp_path_factory):
     compiled, output = compile_kernels(SOURCES, request.param, tmp_path_factory.mktemp("cubin"))
     assert "warning" not in output
-    assert len({repr(kernel) for kernel in compiled}) == 8 * len(FORMATS)
+    assert len({repr(kernel) for kernel in compiled}) == 2 * 12 + 4
     return compiled
 
 
@@ -124,8 +111,8 @@ def test_no_kernel(kernels, fault):
 
 
 def test_fp64_kernels_keep_their_scalars_in_fp64(kernels):
-    assert [k for k in kernels if k.format == "ddd" and rounds_to_fp32(k)] == []
-    assert all(rounds_to_fp32(k) for k in kernels if k.format == "fff")
+    assert [k for k in kernels if set(k.types) == {"double"} and rounds_to_fp32(k)] == []
+    assert all(rounds_to_fp32(k) for k in kernels if set(k.types) == {"float"})
 
 
 def test_arithmetic_between_loads_is_noticed(kernels):
@@ -142,7 +129,7 @@ def test_planted_narrow_accesses_spills_and_fp32_scalars_are_noticed(tmp_path):
         ("scalars.h", "= Real(momentum_coef)", "= float(momentum_coef)"),
     ]
     kernels, _ = compile_kernels(altered_sources(tmp_path, edits, "f64"), "9.0", tmp_path)
-    mixing = [k for k in kernels if k.format == "ddd" and k.sweep is Sweep.SINGLE]
+    mixing = [k for k in kernels if set(k.types) == {"double"} and k.element != "Gradient"]
     assert len(mixing) == 2
     for fault in (has_narrow_accesses, uses_the_stack, rounds_to_fp32):
         assert all(map(fault, mixing)), fault

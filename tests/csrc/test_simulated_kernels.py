@@ -28,13 +28,15 @@ FORMATS = {
     "bf16_f32": (torch.bfloat16, torch.float32),
     "f16_f32": (torch.float16, torch.float32),
 }
-# Between them these run each of a format's eight kernels.
+LEAN = dict(state_dtype=torch.bfloat16)
+# Between them these run each of a format's kernels, and each sweep.
 SWEEPS = {
     "single": (SGDHess, dict(weight_decay=0.1, dampening=0.2)),
     "accumulate-apply": (SGDHess, dict(weight_decay=0.1, nesterov=True, max_norm=20.0)),
     "measure-update": (AdaptiveSGDHess, dict(K=2.0, max_norm=20.0, skip_nonfinite=True)),
-    "adam-single": (AdamHess, dict()),
     "adam-measure-update": (AdamHess, dict(skip_nonfinite=True)),
+    "lean-measure-update": (SGDHess, LEAN | dict(nesterov=True, max_norm=20.0)),
+    "lean-adam-gradient-single": (AdamHess, LEAN | dict(max_grad_norm=20.0, kahan=False)),
 }
 OPTIONS = {
     "nesterov": (SGDHess, dict(nesterov=True, maximize=True)),
@@ -47,6 +49,8 @@ OPTIONS = {
     "lookahead-clip": (SGDHess, dict(lookahead=True, max_norm=20.0)),
     "lookahead-normalized": (NormalizedSGDHess, dict(lookahead=True, skip_nonfinite=True)),
     "lookahead-adam": (AdamHess, dict(lookahead=True)),
+    "lookahead-lean-adam": (AdamHess, LEAN | dict(lookahead=True, max_grad_norm=2.0)),
+    "two-clips": (AdaptiveSGDHess, dict(K=2.0, max_norm=1.0, max_grad_norm=2.0)),
 }
 SCHEDULES = [Schedule(False, FORWARD), Schedule(True, BACKWARD), Schedule(True, SHUFFLED)]
 SHORT = (1029, 3)
@@ -145,7 +149,11 @@ def test_a_nonfinite_value_in_the_last_launch_stops_the_first(simulator, kind, o
     twins.step()
 
 
-@pytest.mark.parametrize("options", [{}, dict(max_norm=20.0), dict(skip_nonfinite=True)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, dict(max_norm=20.0), dict(skip_nonfinite=True), dict(max_grad_norm=2.0)],
+    ids=str,
+)
 def test_grad_scaler(simulator, options):
     twins = Twins(SGDHess, options, lengths=SHORT)
     for factor in (1.0, math.inf, 1.0):
@@ -210,7 +218,7 @@ def test_a_full_launch_is_followed_by_another(simulator, tensors, groups, blocks
 def test_a_sweep_is_one_launch_a_format_on_the_current_stream(simulator, kind, options):
     twins = Twins(kind, options, [torch.float32, torch.bfloat16] * 2, SHORT)
     twins.step()
-    sweeps = 2 if {"max_norm", "skip_nonfinite"} & options.keys() else 1
+    sweeps = 2 if {"max_norm", "max_grad_norm", "skip_nonfinite"} & options.keys() else 1
     assert simulator.launches == [(DEVICE.index, STREAM + DEVICE.index, 4)] * 2 * sweeps
 
 
@@ -244,20 +252,29 @@ def test_a_device_that_fails_is_refused(executable):
 
 @address_only
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("lengths", [LENGTHS, [3] * 601], ids=["chunks", "two launches"])
-def test_the_sweep_for_displacements(simulator, monkeypatch, dtype, lengths):
+@pytest.mark.parametrize(
+    ("lengths", "state"),
+    [(LENGTHS, None), (LENGTHS, torch.bfloat16), ([3] * 601, None)],
+    ids=["chunks", "bf16", "two launches"],
+)
+def test_the_sweep_for_displacements(simulator, monkeypatch, dtype, lengths, state):
     factor, scale, eps = torch.tensor([0.5, -3.0, 0.1], dtype=torch.float64)
     on_gpu = SimpleNamespace(device=DEVICE, data_ptr=factor.data_ptr)
     write = native.write_displacements
-    monkeypatch.setattr(native, "write_displacements", lambda work, _, t: write(work, on_gpu, t))
+    monkeypatch.setattr(native, "write_displacements", lambda work, _, *t: write(work, on_gpu, *t))
     torch.manual_seed(0)
+    draw = functools.partial(torch.randn, dtype=state or dtype)
     sources = [
         displacement_sweep.Source(
             shifted(m, i % 4 // 3), *((v, scale, eps), (None, eps, None))[i % 2]
         )
         for i, length in enumerate([*lengths, *lengths[:1]])
-        for m, v in [(torch.randn(length, dtype=dtype), torch.randn(length, dtype=dtype).relu())]
+        for m, v in [(draw(length), draw(length).relu())]
     ]
-    found = displacement_sweep.sweep(sources, factor, "native")
-    torch.testing.assert_close(found, displacement_sweep._formula(sources, factor))
+    found = displacement_sweep.sweep(sources, factor, "native", dtype)
+    wide = [
+        s._replace(direction=s.direction.to(dtype), variance=s.eps and s.variance.to(dtype))
+        for s in sources
+    ]
+    torch.testing.assert_close(found, displacement_sweep._formula(wide, factor))
     assert len(simulator.launches) == (2 if len(lengths) > 600 else 1)

@@ -252,8 +252,8 @@ def of(cls, shapes=((3, 2), (5,)), edit=lambda checkpoint: None, **options):
         ("plain", lambda: of(SGDHess, [(3, 2)]), "another model"),
         (
             "plain",
-            lambda: of(SGDHess, edit=lambda c: c["param_groups"][0].update(format_version=3)),
-            "version 3.*upgrade",
+            lambda: of(SGDHess, edit=lambda c: c["param_groups"][0].update(format_version=4)),
+            "version 4.*upgrade",
         ),
         (
             "plain",

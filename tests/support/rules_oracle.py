@@ -66,6 +66,10 @@ class Oracle:
                 h = 0 * g if h is None or group["lookahead"] else h
                 active[p] = group, rates[n], sign * g, sign * h
         self.norms.append(norm(g for _, _, g, _ in active.values()))
+        if limit := self.optimizer.param_groups[0].get("max_grad_norm"):
+            self.grad_norm = norm(self.corrected(p, *entry) for p, entry in active.items())
+            factor = min(1.0, limit / (self.grad_norm + 1e-6))
+            active = {p: (*rest, factor * g, factor * h) for p, (*rest, g, h) in active.items()}
         self.last_eta = {n: eta for n, (eta, _, _) in rates.items()}
 
         steps = self.adam(active) if self.rule == "adam" else self.momentum(active)
@@ -76,6 +80,13 @@ class Oracle:
                 self.x[p] = self.x[p] + self.d[p]
                 ahead = group["correction"] * keep / take if group["lookahead"] else 0
                 self.lead[p] = ahead * self.d[p]
+
+    def corrected(self, p, group, rates, g, h):
+        """u. A momentum that starts from g has no use for h."""
+        _, keep, take = rates
+        if self.rule != "adam" and p not in self.m:
+            return g
+        return g + group["correction"] * keep / max(take, 2.0**-50) * h
 
     def rates(self, group, n):
         """η, and the weights of m and of g."""

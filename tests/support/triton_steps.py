@@ -19,6 +19,7 @@ CASES = {
     "guarded": (AdaptiveSGDHess, dict(lr=0.5, K=1.0, max_norm=9.0, skip_nonfinite=True)),
     "adam": (AdamHess, dict(lr=0.1, eps=0.1)),
     "guarded adam": (AdamHess, dict(lr=0.1, eps=0.1, skip_nonfinite=True, lookahead=True)),
+    "lean adam": (AdamHess, dict(lr=0.1, eps=0.1, max_grad_norm=9.0, state_dtype=torch.bfloat16)),
 }
 
 

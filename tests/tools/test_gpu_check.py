@@ -201,28 +201,33 @@ def test_every_gpu_test_is_in_a_stage(parts, h100):
     assert files <= {word for stage in parts.stages.plan(h100, ROOT) for word in stage.command}
 
 
+TORCHS = ("fused-sgd", "clip+fused-sgd", "fused-adamw", "clip+fused-adamw")
+
+
 def timings(parts, dtype, rate_of):
     """The benchmark's results if each contender moved its bytes at `rate_of(case, name)`."""
     params = [torch.ones(8, dtype=getattr(torch, dtype), requires_grad=True)]
     updates = {
         ("baseline", "copy"): contenders.copy(params),
-        ("baseline", "fused-sgd"): contenders.fused_sgd(params, clip=False),
-        ("baseline", "clip+fused-sgd"): contenders.fused_sgd(params, clip=True),
-        ("baseline", "fused-adamw"): contenders.fused_adamw(params),
+        **{("baseline", name): contenders.torchs(name, params) for name in TORCHS},
     }
-    for name, backend in itertools.product(parts.targets.CASES, ("native", "triton")):
+    for name, backend in itertools.product(
+        (*parts.targets.CASES, *parts.targets.CLIPPED_ADAM.values()), ("native", "triton")
+    ):
         updates[name, backend] = contenders.ours(contenders.CASES[name], "auto", params, params)
-    for rival in ("foreach", "compiled-foreach"):
+    for rival in ("eager-foreach", "compiled-foreach"):
         for name in parts.targets.RIVALS[rival]:
             case = contenders.CASES[name]
-            updates[name, rival] = contenders.foreach(case, params, params, rival != "foreach")
+            updates[name, rival] = contenders.foreach(
+                case, params, params, rival != "eager-foreach"
+            )
 
     seconds = {key: update.bytes_per_element / rate_of(*key) for key, update in updates.items()}
     for (case, contender), update in updates.items():
-        baseline = "fused-adamw" if case == "adam" else "fused-sgd"
+        baseline = contenders.CASES[case].baseline if case != "baseline" else "fused-sgd"
         info = dict(model="gpt2", dtype=dtype, case=case, contender=contender, baseline=baseline)
         info |= dict(baseline_seconds=seconds["baseline", baseline], state_bytes=0)
-        info |= dict(bytes_moved=update.bytes_per_element, temporary_bytes=0)
+        info |= dict(bytes_moved=update.bytes_per_element, temporary_bytes=0, host_seconds=8)
         yield dict(extra_info=info, stats=dict(median=seconds[case, contender]))
 
 
@@ -268,6 +273,17 @@ def test_targets_are_judged_by_their_worst_case(parts, h100, tmp_path):
     assert "| fused-sgd | gpt2 bfloat16 | missed: 3.60 (at most 2.00), lookahead | met: " in text
     assert "NVIDIA H100" in text
     assert read_report(tmp_path)["backends"]["faster"] == "triton"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_clipped_adam_step_is_judged(parts, h100, tmp_path, dtype):
+    """It moves 8 words to torch's 10. The host takes the time of 8 bytes."""
+    benchmarks = list(timings(parts, dtype, lambda _, name: 0.8 if name == "triton" else 1.1))
+    outcomes(parts, h100, tmp_path, benchmarks, dtype)
+    verdicts = read_report(tmp_path)["adam_targets"]
+    assert verdicts[0]["ratio"] == pytest.approx(0.8)
+    host = "met" if dtype == "float32" else "missed"
+    assert [v["outcome"] for v in verdicts] == ["met", "met", host, "missed", "missed", "met"]
 
 
 def test_the_hessian_pass_is_judged(parts, h100, tmp_path):

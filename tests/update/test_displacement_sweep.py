@@ -11,7 +11,7 @@ from sgdhess_fused.update.backends.table import CHUNK
 SIZES = [(CHUNK + 11,), (), (0,), (3, 5)]
 
 
-@pytest.mark.parametrize("case", ["single", "adam"])
+@pytest.mark.parametrize("case", ["single", "adam", "lean adam"])
 def test_one_sweep_for_each_dtype_of_state(backend, device, case, monkeypatch):
     monkeypatch.setenv(first_use.SWITCH, "interpret" if backend == "triton" else "1")
     dtypes = torch.float32, torch.float64, torch.bfloat16, torch.float64
@@ -20,7 +20,7 @@ def test_one_sweep_for_each_dtype_of_state(backend, device, case, monkeypatch):
     sweeps, sweep = [], displacement_sweep.sweep
     monkeypatch.setattr(displacement_sweep, "sweep", lambda *a: sweeps.append(a[2]) or sweep(*a))
     found = run.optimizer.displacements()
-    assert sweeps == ([] if backend == "reference" else [backend] * 2)
+    assert sweeps == ([] if backend in backends.UNFUSED else [backend] * 2)
 
     monkeypatch.setenv(first_use.SWITCH, "0")
     torch.testing.assert_close(found, run.optimizer.displacements())
@@ -32,7 +32,7 @@ def test_a_wrong_sweep_steps_aside(monkeypatch):
     run = Run("adam", "native", SIZES).step(0)
     want, native = run.optimizer.displacements(), backends.module("native")
     write = native.write_displacements
-    monkeypatch.setattr(native, "write_displacements", lambda work, c, t: write(work, 2 * c, t))
+    monkeypatch.setattr(native, "write_displacements", lambda work, c, *t: write(work, 2 * c, *t))
     monkeypatch.setattr(first_use, "verdicts", {})
     with pytest.warns(RuntimeWarning, match="kernel for c·d is not used on cpu: it is off"):
         torch.testing.assert_close(run.optimizer.displacements(), want)

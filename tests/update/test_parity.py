@@ -64,6 +64,8 @@ def group_options(draw, rule):
 @st.composite
 def scenarios(draw, rule):
     shared = dict(skip_nonfinite=draw(st.booleans()), kahan=draw(st.booleans()))
+    shared["max_grad_norm"] = draw(st.sampled_from([None, None, 2.0, 1e9]))
+    shared["state_dtype"] = draw(st.sampled_from([None, None, torch.bfloat16]))
     if rule in ("sgd", "adaptive"):
         shared["max_norm"] = draw(st.sampled_from([None, 0.5, 1e4]))
     if rule != "adaptive":
@@ -123,9 +125,11 @@ def run_scenario(rule, backend, device, shared, groups, seed):
         for p, d in zip(specs, optimizer.displacements(), strict=True):
             # One fp32 parameter puts fp32 rounding into the norm that all share.
             real = 1e-13 if all(q.dtype == torch.float64 for q in specs) else 3e-6
+            if shared["state_dtype"]:  # each step rounds the moments by up to a place
+                real = (t + 1) * 2.0**-7
             eps = torch.finfo(p.dtype).eps if p.element_size() == 2 else 0
             scale[p] = max(scale[p], np.abs(oracle.weight(p)).max(initial=0))
-            # Without compensation, each of up to two writes a step loses half a place for good.
+            # Without compensation, a step loses up to a place for good.
             places = 1 if shared["kahan"] else t + 1
             assert_near(p, oracle.weight(p), (real + places * eps) * scale[p] * 1.01, "weights")
             size = max(1.0, np.abs(oracle.d[p]).max(initial=0))

@@ -30,6 +30,7 @@ def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
     backends = FUSED["cuda" if machine.gpu else "cpu"]
     verdicts = targets.judge(rows, backends, *workloads(machine))
     pass_verdicts = step_targets.judge(steps, benchmarks)
+    adam_verdicts = targets.judge_clipped_adam(rows, backends)
     ratio = targets.triton_over_native(rows)
     faster = None if ratio is None else "native" if ratio >= 1 else "triton"
 
@@ -38,6 +39,7 @@ def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
         "stages": list(map(asdict, results)),
         "targets": list(map(asdict, verdicts)),
         "hessian_targets": [v._asdict() | {"outcome": v.outcome} for v in pass_verdicts],
+        "adam_targets": [v._asdict() | {"outcome": v.outcome} for v in adam_verdicts],
         "backends": {"auto_prefers": backends[0], "faster": faster, "triton_over_native": ratio},
         "update": list(map(asdict, rows)),
         "step": list(map(asdict, steps)),
@@ -52,7 +54,9 @@ def write(folder: Path, machine: Machine, results: Sequence[Result]) -> str:
     if steps:
         summary += ["## The whole step", PRECISION_NOTE, step_report.table(steps)]
     if any(verdict.ratio for verdict in pass_verdicts):
-        summary += _hessian_targets(pass_verdicts)
+        summary += ["## The Hessian pass's targets", _time_targets(pass_verdicts)]
+    if adam_verdicts:
+        summary += ["## The clipped Adam step's targets", _time_targets(adam_verdicts)]
     details = ["## The step by kernel", profile_report.table(profiles)] if profiles else []
     if rows:
         details += [*_targets(verdicts), "## Backends"]
@@ -83,12 +87,12 @@ def _stages(results: Sequence[Result]) -> list[str]:
     return ["## Stages", _table(("stage", "outcome", "seconds"), rows), *notes]
 
 
-def _hessian_targets(verdicts: Sequence[step_targets.Verdict]) -> list[str]:
+def _time_targets(verdicts: Sequence[step_targets.Verdict]) -> str:
     rows = [
         (v.subject, "" if v.ratio is None else f"{v.ratio:.2f}", f"{v.bound:.2f}", v.outcome)
         for v in verdicts
     ]
-    return ["## The Hessian pass's targets", _table(("time of", "ratio", "at most", ""), rows)]
+    return _table(("time of", "ratio", "at most", ""), rows)
 
 
 def _targets(verdicts: Sequence[targets.Verdict]) -> list[str]:

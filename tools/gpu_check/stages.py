@@ -10,7 +10,7 @@ from pathlib import Path
 
 from machine import Machine, cuda_tool
 from running import BENCHMARK_FILE, Stage
-from targets import RIVALS
+from targets import CLIPPED_ADAM, RIVALS
 
 NAMES = (
     "build",
@@ -153,6 +153,8 @@ def _update(name: str, seconds: float, machine: Machine, rivals: list[str]) -> S
     """It times our backends too, so that it can be run and judged alone."""
     models, dtypes = workloads(machine)
     cases = dict.fromkeys(case for rival in rivals for case in RIVALS[rival])
+    if "copy" in rivals:
+        cases |= dict.fromkeys(CLIPPED_ADAM.values())
     contenders = [*rivals, "native", "triton"]
     lists = {"models": models, "dtypes": dtypes, "cases": cases, "contenders": contenders}
     options = (f"--{option}={','.join(values)}" for option, values in lists.items())

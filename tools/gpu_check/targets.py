@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from step_targets import Verdict as TimeVerdict
+
 Row = Any  # bench/update_report.py has it
 LEAST_RATE = 0.9  # of the rival's bytes a second
 PLAIN_CASES = ("plain", "adaptive", "corrected", "lookahead")
@@ -21,9 +23,12 @@ RIVALS = {
     "fused-sgd": PLAIN_CASES,
     "clip+fused-sgd": NORM_CASES,
     "fused-adamw": ("adam",),
-    "foreach": ("plain", "adaptive", *NORM_CASES),
+    "eager-foreach": ("plain", "adaptive", *NORM_CASES),
     "compiled-foreach": ("plain", "clipped"),
 }
+# The clipped Adam step, by the weights' dtype, and its bounds.
+CLIPPED_ADAM = {"float32": "clipped-adam", "bfloat16": "lean-adam"}
+ADAM_BOUND, HOST_BOUND = 0.85, 0.5
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,24 @@ def _compare(ours: Row, theirs: Row) -> Comparison:
     # A baseline was also timed between our rounds, which cancels drift.
     ratio = ours.ratio if theirs.contender == ours.baseline else ours.seconds / theirs.seconds
     return Comparison(ours.case, ratio, ours.bytes_moved / theirs.bytes_moved / LEAST_RATE)
+
+
+def judge_clipped_adam(rows: Sequence[Row], backends: Sequence[str]) -> list[TimeVerdict]:
+    verdicts = []
+    for row in rows:
+        if row.case == CLIPPED_ADAM.get(row.dtype) and row.contender in backends:
+            subject = f"{row.contender} on {row.model} in {row.dtype}"
+            to_copy = row.copy_share and 1 / row.copy_share
+            verdicts += [
+                TimeVerdict(f"{subject}, to clip_grad_norm_ and AdamW", row.ratio, ADAM_BOUND),
+                TimeVerdict(f"{subject}, to a copy of its bytes", to_copy, 1 / LEAST_RATE),
+                TimeVerdict(
+                    f"the host for {subject}, to the step",
+                    row.host_seconds / row.seconds,
+                    HOST_BOUND,
+                ),
+            ]
+    return verdicts
 
 
 def triton_over_native(rows: Sequence[Row]) -> float | None:

@@ -11,7 +11,8 @@ from types import ModuleType
 
 import torch
 
-NAMES = ("native", "triton", "reference")
+UNFUSED = ("foreach", "reference")
+NAMES = ("native", "triton", *UNFUSED)
 # Fastest first. Triton on the CPU is an interpreter, slower than the reference.
 FUSED = {"cpu": ("native",), "cuda": ("native", "triton")}
 
@@ -41,10 +42,10 @@ def choose(requested: str, device: torch.device) -> str:
         problems.append(f"{name}: {problem}.")
     if problems:
         _warn_once(
-            f"sgdhess_fused is using its slow reference backend on {device.type}. "
-            f'{" ".join(problems)} Pass backend="reference" to accept that without this warning.'
+            f"sgdhess_fused is using its slower foreach backend on {device.type}. "
+            f'{" ".join(problems)} Pass backend="foreach" to accept that without this warning.'
         )
-    return "reference"
+    return "foreach"
 
 
 @functools.cache

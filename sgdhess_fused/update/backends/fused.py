@@ -17,15 +17,21 @@ class Sweep(IntEnum):
     APPLY = 2  # clip or normalize, and move x
     MEASURE = 3  # sum the m that would be written, so that the step can still be skipped
     UPDATE = 4  # the whole step, given the sums
+    GRADIENT = 5  # sum u = g + c·h, to clip it by, and to skip the step if it is not finite
 
 
-def sweeps_of(step: Step, plan: Plan) -> tuple[Sweep, Sweep | None]:
-    # Joining sums can fail, as when a rank is lost, and then nothing may have been written.
-    if step.may_skip or (plan.is_partial and step.needs_sums(plan)):
-        return Sweep.MEASURE, Sweep.UPDATE
-    if step.needs_sums(plan):
-        return Sweep.ACCUMULATE, Sweep.APPLY
-    return Sweep.SINGLE, None
+READ_ONLY = (Sweep.GRADIENT, Sweep.MEASURE)
+
+
+def sweeps_of(step: Step, plan: Plan) -> list[Sweep]:
+    sweeps = [Sweep.GRADIENT] if step.max_grad_norm else []
+    if not step.needs_sums(plan):
+        return [*sweeps, Sweep.SINGLE]
+    # Joining sums can fail, as when a rank is lost, and then nothing may have been written. And a
+    # second rounding with the same random bits would be biased.
+    if step.checks_moments or plan.is_partial or step.rule.rounds_state:
+        return [*sweeps, Sweep.MEASURE, Sweep.UPDATE]
+    return [*sweeps, Sweep.ACCUMULATE, Sweep.APPLY]
 
 
 class FusedRunner(ABC):
@@ -52,11 +58,17 @@ class FusedRunner(ABC):
     def prepare(self, step: Step, inputs: Tensor) -> None:
         self.launched = {}
         self.bind(step)
-        first, second = sweeps_of(step, self.plan)
-        self._writing = [s for s in (first, second) if s is not None and s is not Sweep.MEASURE]
-        if first is Sweep.MEASURE:
-            self.sweep(first, step, inputs)
+        self._sweeps = sweeps_of(step, self.plan)
+        if Sweep.GRADIENT in self._sweeps:
+            self.sweep(Sweep.GRADIENT, step, inputs)
+
+    def measure(self, step: Step, inputs: Tensor) -> None:
+        if Sweep.MEASURE in self._sweeps:
+            self.sweep(Sweep.MEASURE, step, inputs)
 
     def writes(self, step: Step, inputs: Tensor) -> list[Write]:
-        sweeps = [partial(self.sweep, sweep, step, inputs) for sweep in self._writing]
-        return [*sweeps, self.table.release]
+        writing = [sweep for sweep in self._sweeps if sweep not in READ_ONLY]
+        return [
+            *(partial(self.sweep, sweep, step, inputs) for sweep in writing),
+            self.table.release,
+        ]

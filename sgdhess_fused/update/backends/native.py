@@ -12,7 +12,7 @@ from sgdhess_fused.update.backends import extension
 from sgdhess_fused.update.backends.fused import FusedRunner, Sweep
 from sgdhess_fused.update.plan import Plan, Step
 
-STEP_RECORD = struct.Struct("7qd")  # `Step` in csrc/layout.h
+STEP_RECORD = struct.Struct("8q2d")  # `Step` in csrc/layout.h
 INSTRUCTION_SET = "SGDHESS_FUSED_CPU_ISA"
 
 
@@ -50,13 +50,17 @@ def why_unavailable(device: torch.device) -> str | None:
 
 def step_record(sweep: Sweep, step: Step, plan: Plan, inputs: Tensor) -> bytes:
     addresses = plan.scalars.values.data_ptr(), inputs.data_ptr()
-    flags = step.grad_is_corrected, step.lookahead, step.skip_nonfinite
-    return STEP_RECORD.pack(*addresses, step.rule.kernel, sweep, *flags, step.max_norm)
+    flags = step.grad_is_corrected, step.lookahead, step.skip_nonfinite, step.rule.rounds_state
+    return STEP_RECORD.pack(
+        *addresses, step.rule.kernel, sweep, *flags, step.max_norm, step.max_grad_norm
+    )
 
 
-def write_displacements(records: array, factor: Tensor, dtype: torch.dtype) -> None:
+def write_displacements(
+    records: array, factor: Tensor, dtype: torch.dtype, state_dtype: torch.dtype
+) -> None:
     module, device = extension.load().module, factor.device
-    work = records, factor.data_ptr(), dtype == torch.float64
+    work = records, factor.data_ptr(), dtype == torch.float64, state_dtype == torch.bfloat16
     if device.type == "cpu":
         module.displacements_cpu(*work, instruction_set(), torch.get_num_threads())
         return

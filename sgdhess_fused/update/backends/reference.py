@@ -3,6 +3,7 @@
 Scalars stay on the device here too, so a choice that depends on one is a `where`, not an `if`.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.update.atomic import Write
-from sgdhess_fused.update.plan import DeviceInputs, Plan, PlannedParam, Step
-from sgdhess_fused.update.rounding import moved
-from sgdhess_fused.update.rule import Moments, ParamValues, squared_norm
-from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar
+from sgdhess_fused.update.plan import CLIP_EPS, DeviceInputs, Plan, PlannedParam, Step
+from sgdhess_fused.update.rounding import Draw, Rounder, moved, seeds_of
+from sgdhess_fused.update.rule import Moments, ParamValues, real_dtype, squared_norm, times
+from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar, state_key
 
 
 def why_unavailable(device: torch.device) -> str | None:
@@ -27,13 +28,27 @@ class Runner:
         self.param_scalars = plan.scalars.param_scalars
 
     def prepare(self, step: Step, inputs: Tensor) -> None:
+        sums = self.plan.scalars.gradient_sums.zero_()
+        for planned in self.plan.params if step.max_grad_norm else ():
+            if step.grads[planned.position] is not None:
+                g, h = _operands(step, DeviceInputs(*inputs), planned)
+                u = g + times(self.correction_coef(step, planned), h)
+                sums += torch.stack([squared_norm(u), squared_norm(g)]) / planned.replicas
+
+    def measure(self, step: Step, inputs: Tensor) -> None:
         given: Any = DeviceInputs(*inputs)
+        if step.max_grad_norm:
+            norm = self.global_scalars[GlobalScalar.CORRECTED_SUM].sqrt()
+            clip = (step.max_grad_norm / (norm + CLIP_EPS)).clamp(max=1)
+            given = given._replace(
+                grad_scale=given.grad_scale / clip, hvp_scale=given.hvp_scale / clip
+            )
         sums = self.plan.scalars.sums
         moments: dict[int, Moments] = {}
         sums.zero_()
         for planned in self.plan.params:
-            if (grad := step.grads[planned.position]) is not None:
-                new = moments[planned.row] = self.new_moments(step, given, planned, grad)
+            if step.grads[planned.position] is not None:
+                new = moments[planned.row] = self.new_moments(step, given, planned)
                 sums += (
                     torch.stack([squared_norm(new.momentum), new.gradient_sum]) / planned.replicas
                 )
@@ -41,11 +56,14 @@ class Runner:
 
     def writes(self, step: Step, inputs: Tensor) -> list[Write]:
         given: Any = DeviceInputs(*inputs)
-        old, sums, moments = self.global_scalars, self.plan.scalars.sums, self.moments
+        old, moments = self.global_scalars, self.moments
+        sums = self.plan.scalars.gradient_sums
+        if step.checks_moments:
+            sums = sums + self.plan.scalars.sums
         overflow = given.found_inf != 0
         if step.skip_nonfinite:
             overflow = overflow | ~sums.sum().isfinite()
-        skip = overflow | ((given.may_be_state_init != 0) & (old[GlobalScalar.GRADIENT_SUM] == 0))
+        skip = overflow | ((given.may_be_state_init != 0) & (sums[1] == 0))
         norm = old[GlobalScalar.MOMENTUM_SUM].sqrt()
         clip = torch.where(norm > step.max_norm, step.max_norm / norm, 1)
 
@@ -63,10 +81,14 @@ class Runner:
 
         updated = old.clone()
         updated[GlobalScalar.MOMENTUM_NORM], updated[GlobalScalar.CLIP_FACTOR] = norm, clip
+        measured = old[GlobalScalar.GRADIENT_SUM]
+        if step.max_grad_norm:
+            updated[GlobalScalar.GRAD_NORM] = old[GlobalScalar.CORRECTED_SUM].sqrt()
+            measured = old[GlobalScalar.UNCLIPPED_SUM]
         if step.rule.needs_gradient_norm:
             updated[GlobalScalar.PAST_SQUARED_NORMS] += old[GlobalScalar.LAST_SQUARED_NORM]
             updated[GlobalScalar.LAST_SQUARED_NORM] = (
-                given.squared_norm if step.grad_is_corrected else old[GlobalScalar.GRADIENT_SUM]
+                given.squared_norm if step.grad_is_corrected else measured
             )
         updated = torch.where(skip, old, updated)
         updated[GlobalScalar.SKIPS] += overflow
@@ -78,14 +100,21 @@ class Runner:
         group, scalars = step.groups[planned.group], self.param_scalars[planned.row]
         return step.rule.rates(group, scalars, self.global_scalars)
 
-    def new_moments(self, step: Step, given: Any, planned: PlannedParam, grad: Tensor) -> Moments:
-        group, m, hvp = step.groups[planned.group], planned.momentum, step.hvps[planned.position]
-        g = grad.to(m.dtype) * (group.sign / given.grad_scale)
-        h = torch.zeros_like(m) if hvp is None else hvp.to(m.dtype)
-        h = h * (group.sign / given.hvp_scale)
-        x, scalars = planned.weight.to(m.dtype), self.param_scalars[planned.row]
+    def correction_coef(self, step: Step, planned: PlannedParam) -> Tensor:
+        """c, as this step has it."""
+        rule, scalars = step.rule, self.param_scalars[planned.row]
+        state = {state_key(each): scalars[each] for each in rule.param_scalars}
+        state |= {state_key(each): self.global_scalars[each] for each in rule.global_scalars}
+        coef = 0.0 if step.lookahead else rule.correction_coef(step.groups[planned.group], state)
+        is_first_step = (scalars[ParamScalar.STEP] == 0) & rule.starts_from_gradient
+        return torch.where(is_first_step, 0, scalars.new_zeros(()) + coef)
+
+    def new_moments(self, step: Step, given: Any, planned: PlannedParam) -> Moments:
+        group, (g, h) = step.groups[planned.group], _operands(step, given, planned)
+        x, m = planned.weight.to(g.dtype), planned.momentum.to(g.dtype)
+        second = None if planned.second is None else planned.second.to(g.dtype)
         return step.rule.new_moments(
-            ParamValues(x, g, h, m, planned.second, scalars),
+            ParamValues(x, g, h, m, second, self.param_scalars[planned.row]),
             group._replace(correction=0.0) if step.lookahead else group,
             self.rates(step, planned)[1],
             grad_is_corrected=step.grad_is_corrected,
@@ -98,7 +127,10 @@ class Runner:
         group, weight = step.groups[planned.group], planned.weight
         x = weight.to(new.momentum.dtype)
         scalars[ParamScalar.STEP] += 1
-        move = step.rule.move(x, new, group, scalars, norm)
+        rounded = _rounding(planned, scalars[ParamScalar.STEP])
+        new = new._replace(momentum=rounded(new.momentum, planned.momentum, Draw.MOMENTUM))
+        as_stored = partial(rounded, like=planned.second, draw=Draw.SECOND)
+        move = step.rule.move(x, new, group, scalars, norm, as_stored)
 
         # lr/‖m‖ leaves the dtype's range once m has decayed into the subnormals.
         least = -1 / torch.finfo(x.dtype).tiny
@@ -108,7 +140,39 @@ class Runner:
         step_size = scalars[ParamScalar.STEP_SCALE] + scalars[ParamScalar.LOOKAHEAD_SCALE]
         shift = move.shift + step_size * move.direction
 
-        writes = [*moved(weight, planned.compensation, shift), (planned.momentum, new.momentum)]
+        writes = [(planned.momentum, new.momentum)]
+        if step.rule.rounds_state and planned.compensation is None:
+            writes.append((weight, rounded(x + shift, weight, Draw.WEIGHT)))
+        else:
+            writes += moved(weight, planned.compensation, shift)
         if planned.second is not None:
             writes.append((planned.second, move.second))
         return writes
+
+
+def _operands(step: Step, given: Any, planned: PlannedParam) -> tuple[Tensor, Tensor]:
+    """g and h, less their scales."""
+    sign, dtype = step.groups[planned.group].sign, real_dtype(planned.param.dtype)
+    grad: Any = step.grads[planned.position]
+    g, hvp = grad.to(dtype) * (sign / given.grad_scale), step.hvps[planned.position]
+    return g, torch.zeros_like(g) if hvp is None else hvp.to(dtype) * (sign / given.hvp_scale)
+
+
+def _rounding(planned: PlannedParam, step_number: Tensor) -> Callable[..., Tensor]:
+    """A function that rounds values for a buffer `like`, if the rule rounds stochastically."""
+    if not planned.rule.rounds_state:
+        return lambda values, like, draw: values
+    momentum = planned.momentum
+    indices = torch.arange(momentum.numel(), device=momentum.device)
+    words = (indices + seeds_of(step_number, planned.position)).int()
+    rounder = Rounder(words.repeat(Rounder.ROWS, 1))
+
+    def rounded(values: Tensor, like: Tensor | None, draw: Draw) -> Tensor:
+        if like is None or like.element_size() > 2:
+            return values
+        # Elements are counted in the momentum's order.
+        values = torch.empty_like(momentum, dtype=values.dtype).copy_(values)
+        rounder.round_(values.as_strided(indices.shape, (1,)), like.dtype, draw)
+        return values
+
+    return rounded

@@ -2,14 +2,17 @@
 
 import struct
 from array import array
+from collections.abc import Sequence
 from enum import IntEnum
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgdhess_fused.update.plan import Operands, Plan, PlannedParam, Step
-from sgdhess_fused.update.rule import GroupOptions
+from sgdhess_fused.update.rule import GroupOptions, real_dtype
+from sgdhess_fused.update.snapshot import addresses
 from sgdhess_fused.update.strides import same_order
 
 CHUNK = 16384
@@ -41,6 +44,7 @@ class Field(IntEnum):
     FORMAT = 9
     ACTIVE = 10  # it has a gradient
     REPLICAS = 11
+    POSITION = 12
 
 
 WIDTH = len(Field)
@@ -64,7 +68,7 @@ def _operand_dtype(planned: PlannedParam, step: Step) -> torch.dtype:
     """Operands are never narrowed to 16 bits, where they could underflow."""
     dtype = planned.weight.dtype
     operands = (step.grads[planned.position], step.hvps[planned.position])
-    return dtype if all(t is None or t.dtype == dtype for t in operands) else planned.momentum.dtype
+    return dtype if all(t is None or t.dtype == dtype for t in operands) else real_dtype(dtype)
 
 
 def _copy_in_order(tensor: Tensor, planned: PlannedParam, dtype: torch.dtype) -> Tensor:
@@ -86,10 +90,12 @@ class Table:
         self.groups = b""
         self._params = params
         fields = Field.WEIGHT, Field.GRAD, Field.HVP
-        # From the number of each record that has this operand, to its `PlannedParam.position`.
-        self._sources: dict[Field, dict[int, int]] = {field: {} for field in fields}
+        # The numbers of the records that have this operand.
+        self._present: dict[Field, list[int]] = {field: [] for field in fields}
+        # With an index to spare, it returns a tuple even for one record.
+        self._in_order = itemgetter(*(planned.position for planned, _ in params), 0)
         self._needs_copy: dict[Field, set[int]] = {field: set() for field in fields}
-        self._addresses: dict[Field, list[int]] = {}
+        self._addresses: dict[Field, Sequence[int]] = {}
         self._temporaries: list[Tensor] = []
         self._copied_weights: list[tuple[Tensor, Tensor]] = []
 
@@ -100,7 +106,7 @@ class Table:
             buffers = (weight, None, None, momentum, planned.second, planned.compensation)
             self.records.extend(map(_address, buffers))
             self.records.extend((numel, planned.row, planned.group, FORMATS[weight.dtype, dtype]))
-            self.records.extend((grad is not None, planned.replicas))
+            self.records.extend((grad is not None, planned.replicas, planned.position))
             operands = {
                 Field.WEIGHT: (weight, weight.dtype),
                 Field.GRAD: (grad, dtype),
@@ -108,7 +114,7 @@ class Table:
             }
             for field, (tensor, wanted) in operands.items():
                 if numel and tensor is not None:
-                    self._sources[field][record] = planned.position
+                    self._present[field].append(record)
                     if not _fits(tensor, momentum, wanted):
                         self._needs_copy[field].add(record)
 
@@ -130,21 +136,23 @@ class Table:
         self._temporaries, self._copied_weights = [], []
 
     def _bind_operands(self, field: Field, operands: Operands) -> None:
-        if not (sources := self._sources[field]):
+        if not self._present[field]:
             return
-        tensors: list[Any] = list(map(operands.__getitem__, sources.values()))
-        addresses = list(map(Tensor.data_ptr, tensors))
-        needs_copy = self._needs_copy[field]
-        # A tensor with no memory, such as autograd's efficient zero, has the address 0.
-        if needs_copy or not all(addresses):
-            for i, record in enumerate(sources):
-                if record in needs_copy or not addresses[i]:
-                    self._temporaries.append(_copy_in_order(tensors[i], *self._params[record]))
-                    addresses[i] = self._temporaries[-1].data_ptr()
-        if addresses != self._addresses.get(field):
-            self._addresses[field] = addresses
-            for record, address in zip(sources, addresses, strict=True):
-                self.records[record * WIDTH + field] = address
+        found = addresses(operands)
+        if found == self._addresses.get(field):
+            return
+        column = array("q", self._in_order(found)[:-1])
+        copied = self._needs_copy[field]
+        if 0 in column:  # as has a tensor with no memory, such as autograd's efficient zero
+            copied = copied.union(record for record in self._present[field] if not column[record])
+        for record in copied:
+            planned, dtype = self._params[record]
+            operand: Any = operands[planned.position]
+            self._temporaries.append(_copy_in_order(operand, planned, dtype))
+            column[record] = self._temporaries[-1].data_ptr()
+        self._addresses[field] = ()  # in case of an interrupt
+        self.records[field::WIDTH] = column
+        self._addresses[field] = () if copied else found
 
     def _group_record(self, group: GroupOptions) -> bytes:
         lr = group.lr

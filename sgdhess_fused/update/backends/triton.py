@@ -12,7 +12,7 @@ from torch import Tensor
 from sgdhess_fused import devices
 from sgdhess_fused.triton_support import why_unavailable
 from sgdhess_fused.update.atomic import call_once, signals_held
-from sgdhess_fused.update.backends.fused import FusedRunner, Sweep, sweeps_of
+from sgdhess_fused.update.backends.fused import READ_ONLY, FusedRunner, Sweep, sweeps_of
 from sgdhess_fused.update.backends.table import CHUNK
 from sgdhess_fused.update.backends.triton_table import Layout, Workspace
 from sgdhess_fused.update.plan import Plan, Step
@@ -20,7 +20,9 @@ from sgdhess_fused.update.plan import Plan, Step
 __all__ = ["Runner", "why_unavailable", "write_displacements"]
 
 
-def write_displacements(records: array, factor: Tensor, dtype: torch.dtype) -> None:
+def write_displacements(
+    records: array, factor: Tensor, dtype: torch.dtype, state_dtype: torch.dtype
+) -> None:
     from sgdhess_fused.update.backends import triton_launch  # imports Triton
 
     device, page_words = factor.device, triton_launch.SIZES.page_words
@@ -30,7 +32,7 @@ def write_displacements(records: array, factor: Tensor, dtype: torch.dtype) -> N
     words.extend([0] * (-len(words) % page_words))
     table, stream = factor.new_empty(len(words), dtype=torch.int64), _current_stream(device)[0]
     upload = triton_launch.upload().launcher(device, 1)
-    write = triton_launch.displacement(dtype).launcher(device, programs)
+    write = triton_launch.displacement(dtype, state_dtype).launcher(device, programs)
     with _on(device):
         for start in range(0, len(words), page_words):
             upload(table, start, tuple(words[start : start + page_words]), stream=stream)
@@ -64,7 +66,7 @@ class Runner(FusedRunner):
         buffers = workspace.table, self.plan.scalars.values, inputs, workspace.chunk_sums
         shape = layout.columns_at, layout.height
         # Triton launches from Python, where an interrupt would not tell whether the kernel ran.
-        with _on(self.plan.device), nullcontext() if sweep is Sweep.MEASURE else signals_held():
+        with _on(self.plan.device), nullcontext() if sweep in READ_ONLY else signals_held():
             for span, launch in zip(layout.spans, self._launchers[sweep], strict=True):
                 on_stream = functools.partial(launch, stream=workspace.stream)
                 arguments = *buffers, *shape, span.begin, span.end
@@ -72,13 +74,12 @@ class Runner(FusedRunner):
 
     def _compile(self, step: Step) -> None:
         """Load all of the step's kernels before any runs, so that a failure leaves no half step."""
-        kernel = step.rule.kernel
         for sweep in sweeps_of(step, self.plan):
-            if sweep is not None and sweep not in self._launchers:
+            if sweep not in self._launchers:
                 self._launchers[sweep] = [
-                    self._kernels.sweep(sweep, kernel, span.format, span.nesterov).launcher(
-                        self.plan.device, span.programs
-                    )
+                    self._kernels.sweep(
+                        sweep, step.rule.kernel, span.format, span.nesterov, step.rule.rounds_state
+                    ).launcher(self.plan.device, span.programs)
                     for span in self._layout.spans
                 ]
 

@@ -76,16 +76,23 @@ class Kernel(NamedTuple):
         return lambda *arguments, stream: launch(*arguments, *constants, stream=stream)
 
 
-def sweep(sweep: Sweep, rule: RuleKernel, format: Format, nesterov: bool) -> Kernel:
+def sweep(
+    sweep: Sweep, rule: RuleKernel, format: Format, nesterov: bool, rounds_state: bool
+) -> Kernel:
     weight, grad, real = TYPES[format]
+    state = tl.uint16 if rounds_state else real
+    if sweep is Sweep.GRADIENT:  # it reads nothing else
+        nesterov, weight, state = False, grad, real
     tile = SIZES.tile_bytes * 8 // real.primitive_bitwidth
     types = ("*i64", "*fp64", "*fp64", "*fp64", "i32", "i32", "i32", "i32")
-    return Kernel(sweep_kernel, types, (int(sweep), int(rule), nesterov, weight, grad, real, tile))
+    constants = int(sweep), int(rule), nesterov, weight, grad, real, state, tile
+    return Kernel(sweep_kernel, types, constants)
 
 
-def displacement(dtype: torch.dtype) -> Kernel:
+def displacement(dtype: torch.dtype, state_dtype: torch.dtype) -> Kernel:
     real = tl.float64 if dtype == torch.float64 else tl.float32
-    constants = real, SIZES.tile_bytes // dtype.itemsize
+    state = tl.uint16 if state_dtype == torch.bfloat16 else real
+    constants = real, state, SIZES.tile_bytes // dtype.itemsize
     return Kernel(displacement_kernel, ("*i64", "*fp64", "i32"), constants)
 
 

@@ -16,12 +16,12 @@ import torch
 from sgdhess_fused.update.backends.table import CHUNK, GROUP_RECORD, WIDTH, Field, Format, Table
 from sgdhess_fused.update.plan import Step
 
-HEADER = struct.Struct("4qd")  # the ticket, which is zero between launches, and `Step`
+HEADER = struct.Struct("4q2d")  # the ticket, which is zero between launches, and `Step`
 # By column, with those that can change first, so that a step touches few pages.
 VARYING = (Field.GRAD, Field.HVP, Field.WEIGHT)
 FIXED = (
     *(Field.MOMENTUM, Field.SECOND, Field.COMPENSATION, Field.NUMEL),
-    *(Field.ROW, Field.GROUP, Field.ACTIVE, Field.REPLICAS),
+    *(Field.ROW, Field.GROUP, Field.ACTIVE, Field.REPLICAS, Field.POSITION),
 )
 
 
@@ -68,7 +68,9 @@ class Layout:
     def words(self, step: Step) -> array:
         """The table, which must be bound to `step`."""
         flags = step.grad_is_corrected, step.lookahead, step.skip_nonfinite
-        words = array("q", HEADER.pack(0, *flags, step.max_norm) + self._table.groups)
+        words = array(
+            "q", HEADER.pack(0, *flags, step.max_norm, step.max_grad_norm) + self._table.groups
+        )
         for field in VARYING:
             words += self._table.records[field::WIDTH]
         return words + self._fixed

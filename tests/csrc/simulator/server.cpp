@@ -75,9 +75,11 @@ void queue_displacements() {
   const auto tensors = receive_all<Displacement>();
   const auto factor = receive<const double*>();
   const bool is_f64 = receive<int64_t>();
+  const bool rounds_state = receive<int64_t>();
   const auto device = receive<int64_t>();
   const auto stream = receive<void*>();
-  displacements_cuda({tensors.data(), int64_t(tensors.size()), factor, is_f64}, device, stream);
+  displacements_cuda({tensors.data(), int64_t(tensors.size()), factor, is_f64, rounds_state}, device,
+                     stream);
 }
 
 // The host's records are gone before any kernel runs.

@@ -63,7 +63,9 @@ def test_the_records_are_those_that_the_host_packs():
 @pytest.mark.parametrize("case", CASES)
 def test_nothing_outside_a_buffer_is_touched(case, monkeypatch, gpu_sizes):
     guards = Guards()
-    prepare, writes = backend.Runner.prepare, backend.Runner.writes
+    prepare, measure, writes = (
+        getattr(backend.Runner, name) for name in ("prepare", "measure", "writes")
+    )
 
     def guard_the_rest(runner, step, inputs):
         """Put the state, the scalars, the inputs and the workspace between guards too."""
@@ -80,12 +82,14 @@ def test_nothing_outside_a_buffer_is_touched(case, monkeypatch, gpu_sizes):
         guarded = backend.Runner(runner.plan, step)
         guarded._kept = workspace
         prepare(guarded, step, inputs)
+        measure(guarded, step, inputs)
         carry_out(writes(guarded, step, inputs))
         for tensor, original, copy in zip(owned, originals, copies, strict=True):
             tensor.data = original.data.copy_(copy)
         return []
 
-    monkeypatch.setattr(backend.Runner, "prepare", lambda *_: None)
+    for name in ("prepare", "measure"):
+        monkeypatch.setattr(backend.Runner, name, lambda *_: None)
     monkeypatch.setattr(backend.Runner, "writes", guard_the_rest)
     sizes = [2048, 1537, 1, 513, 0, 1024, 1023]  # around a tile and half a tile
     run = Run(case, "triton", sizes, ALL_DTYPES, place=guards.around).step(0, 1)

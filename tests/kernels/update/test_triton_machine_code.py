@@ -22,7 +22,11 @@ SCRIPT = Path(__file__).with_name("triton_machine_code.py")
 ALL_KERNELS = os.environ.get("SGDHESS_FUSED_ALL_KERNELS") == "1"
 TARGETS = ["sm_80", "sm_90", "gfx942"]
 FORMATS = [format.name for format in Format]
-NEVER = {"NORMALIZED": ["SINGLE"], "ADAM": ["ACCUMULATE", "APPLY"]}
+NEVER = {
+    "NESTEROV": ["GRADIENT"],
+    "NORMALIZED": ["SINGLE", "GRADIENT"],
+    "ADAM": ["ACCUMULATE", "APPLY"],
+}
 STEPS = [
     f"{sweep.name},{rule}"
     for rule in ("SGD", "NESTEROV", "NORMALIZED", "ADAPTIVE", "ADAM")
@@ -33,12 +37,20 @@ STEPS = [
 
 def variants(target):
     if ALL_KERNELS:
-        pairs = itertools.product(STEPS, FORMATS)
+        rounding = [step for step in STEPS if step.startswith(("SINGLE", "MEASURE", "UPDATE"))]
+        pairs = [
+            *itertools.product(STEPS, FORMATS),
+            *itertools.product(rounding, FORMATS, ["LEAN"]),
+        ]
     else:
         # Each rule's sweeps and each format on each target, paired differently on each.
         formats = itertools.islice(itertools.cycle(FORMATS), 2 * TARGETS.index(target), None)
-        heaviest = ("SINGLE,ADAM", "BF16")
-        pairs = dict.fromkeys([*zip(STEPS, formats, strict=False), heaviest])
+        heaviest = [
+            ("SINGLE,ADAM", "BF16"),
+            ("SINGLE,ADAM", "BF16", "LEAN"),
+            ("UPDATE,NESTEROV", "F16", "LEAN"),
+        ]
+        pairs = dict.fromkeys([*zip(STEPS, formats, strict=False), *heaviest])
     kernels = "upload", "displacement", *map(",".join, pairs)
     return [f"{target},{kernel}" for kernel in kernels]
 

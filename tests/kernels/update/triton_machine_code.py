@@ -1,7 +1,7 @@
 """Compiles Triton kernels as a launch would, and lists what is wrong with their machine code.
 
-Run it without TRITON_INTERPRET. Each argument is TARGET,SWEEP,RULE,FORMAT, TARGET,upload or
-TARGET,displacement, and gets one line of JSON.
+Run it without TRITON_INTERPRET. Each argument is TARGET,SWEEP,RULE,FORMAT[,LEAN],
+TARGET,upload or TARGET,displacement, and gets one line of JSON.
 """
 
 import json
@@ -25,14 +25,17 @@ TARGETS = {
 }
 
 
-def wide_accesses(sweep, rule, format):
+def wide_accesses(sweep, rule, format, lean):
     """How many 128-bit loads and stores a thread needs for one tile."""
     real = 2  # a thread takes 32 bytes of momentum
     half = format not in ("F32", "F64")
     weight = 1 if half else real
     grad = 1 if format in ("BF16", "F16") else real
     position = 2 * weight if half else weight  # with the compensation
-    state = 2 * real if rule in ("NESTEROV", "ADAM") else real
+    moment = real if not lean else 0 if format == "F64" else 1
+    state = 2 * moment if rule in ("NESTEROV", "ADAM") else moment
+    if sweep == "GRADIENT":
+        return 2 * grad, 0
     if sweep == "MEASURE":
         return 2 * grad + state + (0 if rule == "ADAM" else weight), 0
     return position + state + (0 if sweep == "APPLY" else 2 * grad), position + state
@@ -67,16 +70,16 @@ def was_rounded_to_fp32(literal):
     return (fraction * 2**24).is_integer() and not (fraction * 2**12).is_integer()
 
 
-def inspect(target, sweep, rule=None, format=None):
+def inspect(target, sweep, rule=None, format=None, lean=None):
     if sweep == "upload":
         kernel, (loads, stores) = triton_launch.upload(), (0, 0)
     elif sweep == "displacement":
-        kernel, (loads, stores) = triton_launch.displacement(torch.float32), (4, 2)
+        kernel, (loads, stores) = triton_launch.displacement(torch.float32, torch.float32), (4, 2)
     else:
         nesterov = rule == "NESTEROV"
         code = RuleKernel.SGD if nesterov else RuleKernel[rule]
-        kernel = triton_launch.sweep(Sweep[sweep], code, Format[format], nesterov)
-        loads, stores = wide_accesses(sweep, rule, format)
+        kernel = triton_launch.sweep(Sweep[sweep], code, Format[format], nesterov, bool(lean))
+        loads, stores = wide_accesses(sweep, rule, format, lean)
     compiled = kernel.compile(TARGETS[target])
     facts = amd_facts(compiled) if target == "gfx942" else nvidia_facts(compiled)
 
@@ -91,7 +94,7 @@ def inspect(target, sweep, rule=None, format=None):
         "narrow stores": facts["stores"] < stores,
         "spills": facts["spilled"] > 0,
         "inexact arithmetic": facts["inexact"],
-        "fp32 scalars": rounded or (format == "F64" and "arith.truncf" in source),
+        "fp32 scalars": rounded or (format == "F64" and not lean and "arith.truncf" in source),
         "unordered ticket": rule is not None and not facts["ordered"],
     }
     return facts | {"faults": [name for name, failed in checks.items() if failed]}

@@ -27,13 +27,13 @@ def test_a_named_backend_that_cannot_run_says_why(without_extension):
         SGDHess(parameters(), backend="native")
 
 
-def test_auto_warns_once_when_it_falls_to_the_reference(without_extension):
+def test_auto_warns_once_when_it_falls_to_foreach(without_extension):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
             given_steps(optimizer := SGDHess(parameters()), 2)
-        given_steps(SGDHess(parameters(), backend="reference"), 1)
-    assert optimizer.backend == "reference"
+        given_steps(SGDHess(parameters(), backend="foreach"), 1)
+    assert optimizer.backend == "foreach"
     assert ["no compiler" in str(warning.message) for warning in caught] == [True]
 
 
@@ -73,9 +73,12 @@ def test_an_extension_older_than_its_sources_is_not_loaded(tmp_path, monkeypatch
         ("clipped", {}, 2),
         ("normalized", {}, 2),
         ("clipped", dict(skip_nonfinite=True), 2),
+        ("adam", dict(max_grad_norm=1.0, skip_nonfinite=True), 2),
+        ("adaptive", dict(max_grad_norm=1.0, state_dtype=torch.bfloat16), 2),
+        ("clipped", dict(max_grad_norm=1.0), 3),
     ],
 )
-def test_a_step_is_one_sweep_or_two_and_allocates_nothing(case, options, count, monkeypatch):
+def test_a_step_takes_few_sweeps_and_allocates_nothing(case, options, count, monkeypatch):
     optimizer = build(case, parameters([(1000,)] * 300), backend="native", **options)
     given_steps(optimizer, 2)
     sweeps, sweep = [], native.Runner.sweep
@@ -113,6 +116,6 @@ def test_the_self_check_lists_each_backend(only_native, capsys):
 
 
 def test_the_self_check_fails_on_a_mismatch(only_native, capsys, monkeypatch):
-    monkeypatch.setattr(fused, "sweeps_of", lambda *_: (fused.Sweep.SINGLE, None))  # loses the clip
+    monkeypatch.setattr(fused, "sweeps_of", lambda *_: [fused.Sweep.SINGLE])  # loses the clip
     assert selfcheck.main() == 1
     assert "MISMATCH: SGDHess" in capsys.readouterr().out

@@ -67,7 +67,7 @@ def test_only_pages_that_changed_are_sent(stream):
         run.group["lr"] = lr
         run.step_on(grads, hvps)
         pages.append(stream.finish())
-    assert pages == [3, 0, 1, 0]
+    assert pages == [4, 0, 1, 0]
 
 
 def test_another_stream_gets_a_table_of_its_own(stream):

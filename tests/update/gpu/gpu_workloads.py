@@ -14,6 +14,9 @@ RULES = {
     "skipping": (SGDHess, dict(skip_nonfinite=True), 2),
     "adam": (AdamHess, dict(eps=0.1), 1),
     "skipping-adam": (AdamHess, dict(eps=0.1, skip_nonfinite=True), 2),
+    "clipped-adam": (AdamHess, dict(eps=0.1, max_grad_norm=20.0, skip_nonfinite=True), 2),
+    "lean": (SGDHess, dict(max_norm=20.0, state_dtype=torch.bfloat16), 2),
+    "lean-adam": (AdamHess, dict(eps=0.1, state_dtype=torch.bfloat16, kahan=False), 1),
 }
 LENGTHS = (40_001, 3, 0, 2048)
 

@@ -30,7 +30,10 @@ def test_every_kernel(fused, place, rule):
     for got, want in zip(ours.params, reference.params, strict=True):
         # A 16-bit weight may round the other way, and the decay carries a little of that onward.
         eps = torch.finfo(got.dtype).eps if got.element_size() == 2 else 0
-        torch.testing.assert_close(got.cpu(), want, rtol=eps, atol=1e-5 + eps / 8)
+        close = torch.isclose(got.cpu(), want, rtol=eps, atol=1e-5 + eps / 8)
+        # So may a rounded moment, if it lies within fp32's error of the random threshold.
+        assert (~close).sum() <= rule.startswith("lean") * close.numel() / 1000
+        torch.testing.assert_close(got.cpu(), want, rtol=eps, atol=2**-6)
 
 
 @each_rule

@@ -1,0 +1,63 @@
+// Stochastic rounding to 16 bits. `Float` and `Word` are float and uint32_t, or vectors of them.
+// sgdhess_fused/update/rounding.py and kernels/update/rounding.py draw the same bits.
+#pragma once
+
+#include <cstring>
+
+#include "layout.h"
+
+namespace sgdhess {
+
+template <class To, class From>
+static SGDHESS_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+// An element's random word is scramble(seed + its index).
+template <class Word>
+static SGDHESS_INLINE Word scramble(Word word) {
+  word *= 0x9e3779b1u;
+  word = (word ^ (word >> 16)) * 0x85ebca6bu;
+  return word ^ (word >> 15);
+}
+
+SGDHESS_INLINE uint32_t seed_of(double step, int64_t position) {
+  return scramble(scramble(uint32_t(int64_t(step))) + uint32_t(position));
+}
+
+// Each buffer takes bits of its own: the step depends on how the moments were rounded.
+enum class Draw { momentum, second, weight };
+
+template <Draw draw, class Word>
+static SGDHESS_INLINE Word noise(Word word) {
+  if constexpr (draw == Draw::momentum) return word & 0xffffu;
+  else if constexpr (draw == Draw::second) return (word * 0xc2b2ae35u) >> 16;
+  else return word >> 16;
+}
+
+// A NaN is left alone, because the noise could carry its payload over into a zero.
+template <class Float, class Word>
+static SGDHESS_INLINE Float add_and_truncate(Float value, Word noise, uint32_t kept) {
+  const Word bits = bit_cast<Word>(value);
+  return bit_cast<Float>((value == value ? bits + noise : bits) & kept);
+}
+
+template <class Float, class Word>
+static SGDHESS_INLINE Float round_to_bfloat16(Float value, Word noise) {
+  return add_and_truncate(value, noise, 0xffff0000u);
+}
+
+// Subnormal halves are as far apart as those just above 2⁻¹⁴, so they are rounded there.
+template <class Float, class Word>
+static SGDHESS_INLINE Float round_to_float16(Float value, Word noise) {
+  constexpr uint32_t kLeastNormal = 0x38800000u, kSign = 0x80000000u;
+  const Word bits = bit_cast<Word>(value);
+  const Float lift =
+      bit_cast<Float>((bits & ~kSign) < kLeastNormal ? (bits & kSign) | kLeastNormal : Word{});
+  return add_and_truncate(value + lift, noise >> 3, 0xffffe000u) - lift;
+}
+
+}  // namespace sgdhess

@@ -1,0 +1,50 @@
+"""Stochastic rounding to 16 bits, with the bits of csrc/rounding.h."""
+
+import triton.language as tl
+
+from sgdhess_fused.kernels.device_function import device_function
+
+# Each buffer takes bits of its own: the step depends on how the moments were rounded.
+MOMENTUM, SECOND, WEIGHT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+LEAST_NORMAL_HALF = tl.constexpr(2.0**-14)
+
+
+@device_function
+def scramble(word: tl.tensor) -> tl.tensor:
+    word *= 0x9E3779B1
+    word = (word ^ (word >> 16)) * 0x85EBCA6B
+    return word ^ (word >> 15)
+
+
+@device_function
+def seed_of(step: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return scramble(scramble(step.to(tl.int64).to(tl.uint32)) + position.to(tl.uint32))
+
+
+@device_function
+def add_noise(value: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """A NaN is left alone, because the noise could carry its payload over into a zero."""
+    word = value.to(tl.uint32, bitcast=True)
+    return tl.where(value == value, word + noise, word)
+
+
+@device_function
+def round_stochastically(
+    value: tl.tensor, random: tl.tensor, STORED: tl.constexpr, DRAW: tl.constexpr
+) -> tl.tensor:
+    if DRAW == MOMENTUM:
+        noise = random & 0xFFFF
+    elif DRAW == SECOND:
+        noise = (random * 0xC2B2AE35) >> 16
+    else:
+        noise = random >> 16
+    single = value.to(tl.float32)
+    if STORED.is_uint16():
+        bits = (add_noise(single, noise) >> 16).to(tl.uint16)
+    else:
+        # Subnormal halves are as far apart as those just above 2⁻¹⁴, so they are rounded there.
+        lift = tl.where(single < 0, -LEAST_NORMAL_HALF, LEAST_NORMAL_HALF)
+        lift = tl.where(tl.abs(single) < LEAST_NORMAL_HALF, lift, 0.0)
+        word = add_noise(single + lift, noise >> 3) >> 13 << 13
+        bits = (word.to(tl.float32, bitcast=True) - lift).to(STORED)
+    return bits

@@ -38,11 +38,6 @@ SGDHESS_INLINE bool ends_step(Sweep sweep) {
   return sweep != Sweep::accumulate && sweep != Sweep::measure && sweep != Sweep::gradient;
 }
 
-// So that each sweep starts on what the one before it left in the cache.
-SGDHESS_INLINE bool runs_backwards(Sweep sweep) {
-  return !computes_sums(sweep) || sweep == Sweep::gradient;
-}
-
 // The dtype of the weights, and of g and h where that is wider.
 enum class Format : int64_t { f32, f64, bf16, f16, bf16_f32, f16_f32 };
 

@@ -53,7 +53,7 @@ const ChunkFunctions& functions_for(const std::string& name) {
 }
 
 Sums sweep_chunks(const Work& work, const Decision& decision, ChunkFunction* sweep_chunk,
-                  [[maybe_unused]] int threads) {
+                  int threads) {
   const Step& step = work.step;
   std::vector<AnyCoefficients> coefficients(work.tensor_count);
   std::vector<Chunk> chunks;
@@ -72,13 +72,19 @@ Sums sweep_chunks(const Work& work, const Decision& decision, ChunkFunction* swe
 
   const int64_t count = int64_t(chunks.size());
   // Long runs of chunks keep the prefetcher busy; sixteen runs a thread keep the load even.
-  [[maybe_unused]] const int64_t run = std::clamp<int64_t>(count / (16 * threads), 1, 64);
-#pragma omp parallel for schedule(dynamic, run) num_threads(threads) if (elements > 2 * kChunk)
-  for (int64_t i = 0; i < count; ++i) {
-    Chunk& chunk = chunks[runs_backwards(step.sweep) ? count - 1 - i : i];
-    const Tensor& tensor = work.tensors[chunk.tensor];
-    const int64_t end = std::min(chunk.begin + kChunk, tensor.numel);
-    chunk.sums = sweep_chunk(step, tensor, coefficients[chunk.tensor], chunk.begin, end);
+  const int64_t run = std::clamp<int64_t>(count / (16 * threads), 1, 64);
+  const int64_t runs = (count + run - 1) / run;
+  // These take the runs backwards, to start on what the sweep next to them left in the cache.
+  const bool is_backwards = !computes_sums(step.sweep) || step.sweep == Sweep::gradient;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (elements > 2 * kChunk)
+  for (int64_t turn = 0; turn < runs; ++turn) {
+    const int64_t first = (is_backwards ? runs - 1 - turn : turn) * run;
+    for (int64_t i = first; i < std::min(first + run, count); ++i) {
+      Chunk& chunk = chunks[i];
+      const Tensor& tensor = work.tensors[chunk.tensor];
+      const int64_t end = std::min(chunk.begin + kChunk, tensor.numel);
+      chunk.sums = sweep_chunk(step, tensor, coefficients[chunk.tensor], chunk.begin, end);
+    }
   }
 
   Sums sums{};

@@ -196,7 +196,7 @@ struct CpuIo {
   SGDHESS_INLINE Bits<Stored> load(const Stored* base, bool wanted) const {
     if (!wanted) return Bits<Stored>{{}};
     // 16-bit sweeps do enough arithmetic to leave the processor's own prefetcher behind.
-    __builtin_prefetch(reinterpret_cast<const char*>(base + offset) + 512);
+    __builtin_prefetch(reinterpret_cast<const char*>(base + offset) + 320);
     return Bits<Stored>::load(base + offset);
   }
 

@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument(
-        "--backend", default="auto", choices=["auto", "native", "triton", "reference"]
+        "--backend", default="auto", choices=["auto", "native", "triton", "foreach", "reference"]
     )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seed", type=int, default=0)

@@ -7,9 +7,15 @@ import torch
 from torch import Tensor
 
 
+def has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type != "mps"
+
+
 def scalar_dtype(device: torch.device) -> torch.dtype:
     """The dtype of sums and coefficients."""
-    return torch.float32 if device.type == "mps" else torch.float64  # Metal has no fp64
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 def is_capturing() -> bool:

@@ -18,7 +18,7 @@ RULES: list[Callable[..., HessianOptimizer]] = [
     partial(SGDHess, lr=10.0, dampening=0.9, max_norm=1.0, skip_nonfinite=True),
     partial(NormalizedSGDHess, lr=10.0),
     partial(AdaptiveSGDHess, lr=0.2, max_norm=50.0),
-    partial(AdamHess, lr=0.1, eps=0.1),
+    partial(AdamHess, lr=0.1, eps=0.1, max_grad_norm=50.0),
 ]
 # Of a weight near 1. Backends may round a 16-bit weight to either neighbour.
 TOLERANCES = {

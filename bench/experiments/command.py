@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="draw the tables and plots of finished studies")
     for command in (run, study):
         command.add_argument("experiment", choices=PRESETS)
-        command.add_argument("--preset", choices=PRESETS["cifar10"], default="small")
+        command.add_argument("--preset", choices=PRESETS["shakespeare"], default="small")
         command.add_argument("--data", type=Path, help="the data set; theory needs none")
         command.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
         command.add_argument("--threads", type=count, help="torch's CPU threads")

@@ -156,6 +156,8 @@ class Method:
         options = {"lr": run.lr, "weight_decay": self.decay(run), **run.options}
         # STORM takes its gradients inside step(), out of a clip's reach, so it refuses the option.
         limit = options.pop("clip_grad_norm", None) if self.step is not _twice else None
+        if isinstance(name := options.get("state_dtype"), str):  # results are saved as JSON
+            options["state_dtype"] = getattr(torch, name, name)
         forgetting = options.pop("forgetting", None)
         trained = [param for param in model.parameters() if param.requires_grad]
         optimizer = self.make(model if self.takes_model else trained, **options)

@@ -147,6 +147,33 @@ def _text_recipes(batch: int, steps: int, *, with_second_passes: bool) -> Preset
     return replace(preset, entries=preset.entries + rows)
 
 
+def _state_dtypes() -> Preset:
+    """At the small batch's tuned rate, and at a twentieth, where bf16 weights lose updates."""
+    model = dict(layers=2, width=64, heads=4)
+    run = replace(_TEXT, steps=600, batch=16, evaluate_every=200, model=model)
+    ours, lean = {"correction": 0.2, "max_grad_norm": 1.0}, {"state_dtype": "bfloat16"}
+    variants = [
+        ("adamhess-lookahead", "float32", ours, "fp32 state"),
+        ("adamhess-lookahead", "float32", ours | lean, "bf16 state"),
+        ("adamhess-lookahead", "bfloat16", ours, "fp32 state"),
+        ("adamhess-lookahead", "bfloat16", ours | lean, "bf16 state"),
+        ("adamhess-lookahead", "bfloat16", ours | lean | {"kahan": False}, "bf16 state, no kahan"),
+        ("adamhess-lookahead", "bfloat16", ours | {"kahan": False}, "fp32 state, no kahan"),
+    ]
+    rows = [
+        Entry(
+            f"At a rate of {lr}",
+            name,
+            lr,
+            changes={"model": model | {"dtype": dtype}, "options": options},
+            note=f"{dtype} weights, {note}",
+        )
+        for lr in (0.02, 0.001)
+        for name, dtype, options, note in variants
+    ]
+    return Preset("characters.Characters", run, rows, dict(context=64))
+
+
 def _image_recipes(batch: int, steps: int) -> Preset:
     run = replace(_CIFAR, steps=steps, batch=batch, warmup=0.05)
     starts = {"fused-adamw": 0.004, "nadam": 0.004, "nesterov": 0.1, "muon": 0.02}
@@ -240,6 +267,7 @@ PRESETS = {
         ),
         "small-batch": _text_recipes(batch=16, steps=600, with_second_passes=True),
         "large-batch": _text_recipes(batch=64, steps=210, with_second_passes=False),
+        "state-dtypes": _state_dtypes(),
     },
     "finetune": {
         "full": _fine_tuning(batch=16, steps=300, lr=1e-4, context=256),

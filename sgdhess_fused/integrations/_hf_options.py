@@ -6,13 +6,21 @@ import inspect
 import warnings
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
 from sgdhess_fused.optim.adam import AdamHess
 from sgdhess_fused.optim.corrected import HessianCorrected
+from sgdhess_fused.optim.options import ONLY_IF_SET
 from sgdhess_fused.optim.protocol import CorrectedOptimizer
 
-_WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
+_WORDS: dict[str, Any] = {"true": True, "false": False, "none": None, "inf": float("inf")}
+_WORDS |= {
+    f"{prefix}{name}": getattr(torch, name)
+    for prefix in ("", "torch.")
+    for name in ("bfloat16", "float32")
+}
+_NOT_SAVED = ("backend", "state_dtype", "foreach", "fused", "capturable")
 
 
 def asks_for_adamw(args: TrainingArguments) -> bool:
@@ -47,7 +55,7 @@ def _value(text: str) -> Any:
 
 def choices(args: TrainingArguments) -> dict[str, Any]:
     """What `optim_args` sets in the groups, or implies, since a limit needs the exact term."""
-    ours = {name: value for name, value in split(args)[0].items() if name != "backend"}
+    ours = {name: value for name, value in split(args)[0].items() if name not in _NOT_SAVED}
     if ours.get("max_correction") is not None:
         ours.setdefault("lookahead", False)
     return ours | ({"max_correction": None} if ours.get("lookahead") else {})
@@ -57,8 +65,9 @@ def impose(optimizer: CorrectedOptimizer, options: dict[str, Any]) -> None:
     """Put back `choices` that a checkpoint has replaced. The weights must be loaded."""
     for group in optimizer.param_groups:
         group.update({name: value for name, value in options.items() if name != "lookahead"})
-        if group.get("max_correction") is None:
-            group.pop("max_correction", None)
+        for name in ONLY_IF_SET:
+            if group.get(name) is None:
+                group.pop(name, None)
     if "lookahead" in options:
         optimizer.set_lookahead(options["lookahead"])
 

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from sgdhess_fused.hessian.context import twice_differentiable
 from sgdhess_fused.integrations import _hf_options, _stats
+from sgdhess_fused.integrations._clipping import defer_clip
 from sgdhess_fused.integrations._mixin_order import guard_order
 from sgdhess_fused.integrations.accelerate import (
     refuse_compiling,
@@ -104,6 +105,14 @@ class HessianTrainerMixin(_Trainer):
             if "lookahead" in self._hessian.choices:  # it is put back when training begins
                 warnings.filterwarnings("ignore", "The checkpoint's lookahead")
             super()._load_optimizer_and_scheduler(*args, **kwargs)
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        methods = [self._clip_grad_norm, super()._clip_grad_norm, self._get_grad_norm]
+        for callback in self.callback_handler.callbacks:
+            methods += [callback.on_pre_optimizer_step, callback.on_optimizer_step]
+        optimizer, limit = unwrapped(self.optimizer), self.args.max_grad_norm
+        norm = defer_clip(optimizer, model.parameters(), limit, methods)
+        return super()._clip_grad_norm(model) if norm is None else norm
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         self._hessian.show_iterate()

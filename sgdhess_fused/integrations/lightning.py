@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.integrations import _stats
+from sgdhess_fused.integrations._clipping import defer_clip
 from sgdhess_fused.integrations._mixin_order import guard_order
 from sgdhess_fused.integrations.micro_batches import (
     NO_DEEPSPEED,
@@ -119,9 +120,22 @@ class HessianModuleMixin(LightningModule):
                 "The gradients still hold the loss scale, so they cannot be clipped. In your "
                 "optimizer_step, call super().optimizer_step(...) in place of optimizer.step(...)."
             )
+        if self._step_will_clip(optimizer, gradient_clip_val, gradient_clip_algorithm):
+            return
         # Under mixed precision Lightning refuses an optimizer that can unscale, even with no scale.
         groups: Any = SimpleNamespace(param_groups=optimizer.param_groups)
         super().clip_gradients(groups, gradient_clip_val, gradient_clip_algorithm)
+
+    def _step_will_clip(self, optimizer: Any, limit: float | None, algorithm: str | None) -> bool:
+        trainer, plugin = self.trainer, self.trainer.precision_plugin
+        is_trainers = limit is not None and limit > 0 and limit == trainer.gradient_clip_val
+        by_norm = (algorithm or trainer.gradient_clip_algorithm or "norm") == "norm"
+        if not (limit and is_trainers and by_norm and self._unscales_gradients):
+            return False
+        methods: list[Callable[..., Any]] = [self.configure_gradient_clipping, self.clip_gradients]
+        methods += [super().clip_gradients, plugin.clip_gradients, plugin.clip_grad_by_norm]
+        params = plugin.main_params(optimizer)
+        return defer_clip(unwrapped(optimizer), params, limit, methods) is not None
 
 
 def _run_before(cls: Any, name: str, action: Callable[[Any], None]) -> None:

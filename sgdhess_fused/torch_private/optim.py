@@ -22,6 +22,11 @@ def profiler_range(phase: str) -> AbstractContextManager[Any]:
     return torch._C._profiler._RecordFunctionFast(f"sgdhess::{phase}")
 
 
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    return bool(optimizer._optimizer_step_pre_hooks or module._global_optimizer_pre_hooks)
+
+
 def foreach_mul(tensors: list[Tensor], factors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, factors))
 

@@ -32,7 +32,7 @@ cpu_backends = pytest.mark.parametrize(
     "name",
     [
         pytest.param(name, marks=pytest.mark.skipif(bool(problem), reason=str(problem)))
-        for name in ("reference", "native")
+        for name in ("reference", "foreach", "native")
         for problem in [backends.module(name).why_unavailable(torch.device("cpu"))]
     ],
 )
@@ -78,8 +78,9 @@ class Run:
         return flat(self.params) - flat(draw(0, self.dtype))
 
 
-def check_against_whole_tensors(rule, name):
-    ours, twin = Run(rule, spread, backend=name), Run(rule, list, backend="reference")
+def check_against_whole_tensors(rule, name, **options):
+    ours = Run(rule, spread, backend=name, **options)
+    twin = Run(rule, list, backend="reference", **options)
     assert_near(ours.steps(1, 2, 3, 4), twin.steps(1, 2, 3, 4))
     assert_near(flat(ours.opt.displacements()), flat(twin.opt.displacements()))
     assert_same_on_all_ranks(ours.params[-1].detach())
@@ -100,6 +101,27 @@ def test_uneven_empty_and_replicated_parameters(rule, name):
 @on_ranks(4)
 def test_a_2d_mesh(rule, name):
     check_against_whole_tensors(rule, name)
+
+
+@every_rule
+@cpu_backends
+@on_ranks(4)
+def test_max_grad_norm_is_global(rule, name):
+    check_against_whole_tensors(rule, name, max_grad_norm=1.0)
+
+
+@on_ranks(4)
+def test_clipped_adam_costs_one_all_reduce_and_its_replicas_round_alike():
+    lean = dict(state_dtype=torch.bfloat16, kahan=False)
+    run = Run("adam", spread, torch.bfloat16, max_grad_norm=1.0, skip_nonfinite=True, **lean)
+    run.steps(1, 2)
+    hvps = run.feed(3)
+    with collectives() as found:
+        run.opt.step(hvps=hvps)
+    assert found == [("all_reduce", 2)]
+    assert_same_on_all_ranks(run.params[-1].detach().float())
+    assert_same_on_all_ranks(run.opt.state[run.params[-1]]["exp_avg"].float())
+    assert run.opt.displacements()[0].placements == run.params[0].placements
 
 
 @every_rule

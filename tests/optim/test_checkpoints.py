@@ -92,6 +92,10 @@ SAMPLES = {
         "wrapped": ("wrapped", dict(max_correction=0.1)),
         "wrapped-eval": ("wrapped", dict(lookahead=True)),
     },
+    3: {
+        "clipped": ("adaptive", dict(max_grad_norm=1.0)),
+        "lean": ("adam", dict(state_dtype=torch.bfloat16, kahan=False)),
+    },
 }
 
 
@@ -121,7 +125,9 @@ def write_sample():
 def test_each_formats_committed_sample_opens_whole(version, variant):
     saved = torch.load(sample_of(version), weights_only=True)[variant]
     assert saved["optimizer"]["param_groups"][0]["format_version"] == version
-    optimizer = build(SAMPLES[version][variant][0], saved["weights"])
+    case, options = SAMPLES[version][variant]
+    kept = {name: options[name] for name in options.keys() & {"state_dtype"}}
+    optimizer = build(case, saved["weights"], **kept)
     optimizer.load_state_dict(saved["optimizer"])
     assert_identical(optimizer.state_dict()["state"], saved["optimizer"]["state"])
     optimizer.train()

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sgdhess_fused.torch_private import optim
 
@@ -81,3 +82,17 @@ def test_grad_scaler_hands_over_the_scale_and_the_overflow(unscaled):
         scaler.unscale_(probe)
     assert scaler.step(probe) == (None if unscaled else 8, 1, True, False)
     assert probe.step() is None
+
+
+def test_step_pre_hooks_are_seen():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    for register in (optimizer.register_step_pre_hook, register_optimizer_step_pre_hook):
+        with register(print):
+            assert optim.has_step_pre_hooks(optimizer)
+        assert not optim.has_step_pre_hooks(optimizer)
+
+
+def test_foreach_copy_converts():
+    targets = [torch.zeros(2), torch.zeros(2, 2).t()]
+    optim.foreach_copy_(targets, [torch.ones(2).bfloat16(), torch.eye(2).flip(0).bfloat16()])
+    assert [t.tolist() for t in targets] == [[1, 1], [[0, 1], [1, 0]]]

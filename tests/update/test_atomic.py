@@ -102,7 +102,7 @@ def outcome(optimizer):
     return snapshot(optimizer), optimizer._corrector.steps, len(optimizer._corrector.log.arrived)
 
 
-@pytest.mark.parametrize("backend_name", ["native", "reference"])
+@pytest.mark.parametrize("backend_name", ["native", "foreach", "reference"])
 @pytest.mark.parametrize(
     ("fail", "case", "steps"),
     [

@@ -1,6 +1,7 @@
 """Bits, ranges and sizes at the edges."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from sgdhess_fused.update.backends import extension, native
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 HALVES = pytest.mark.parametrize("dtype", DTYPES[2:])
+INSTRUCTION_SETS = extension.load().module.cpu_instruction_sets()
+LEAN = dict(state_dtype=torch.bfloat16, kahan=False, max_grad_norm=10.0)
 
 
 def mixed_run(case, **options):
@@ -35,12 +38,21 @@ def test_same_bits_at_any_thread_count(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_same_bits_with_any_instruction_set(case, monkeypatch):
-    if len(extension.load().module.cpu_instruction_sets()) == 1:
+@pytest.mark.parametrize("options", [{}, LEAN], ids=["wide", "lean"])
+def test_same_bits_with_any_instruction_set(case, options, monkeypatch):
+    if len(INSTRUCTION_SETS) == 1:
         pytest.skip("this processor runs only the baseline kernels")
-    fastest = mixed_run(case)
-    monkeypatch.setenv(native.INSTRUCTION_SET, "baseline")
-    assert_identical(mixed_run(case), fastest)
+    fastest = mixed_run(case, **options)
+    for name in INSTRUCTION_SETS[1:]:
+        monkeypatch.setenv(native.INSTRUCTION_SET, name)
+        assert_identical(mixed_run(case, **options), fastest)
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
+def test_the_processors_best_instruction_set_is_taken():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    needs = {"avx512_bf16": "avx512_bf16", "avx512": "avx512vl", "avx2": "avx2"}
+    assert [*(name for name in needs if needs[name] in flags), "baseline"] == INSTRUCTION_SETS
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -49,7 +61,7 @@ def test_skip_nonfinite_changes_no_bit_of_a_finite_run(case):
 
 
 @HALVES
-@pytest.mark.parametrize("instruction_set", ["", "baseline"])
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_every_16_bit_value_and_tie_rounds_as_in_torch(dtype, instruction_set, monkeypatch):
     monkeypatch.setenv(native.INSTRUCTION_SET, instruction_set)
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)

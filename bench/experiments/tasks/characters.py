@@ -1,5 +1,6 @@
 """Predicting one text file's next token, and a GPT that does so by characters."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,7 +52,12 @@ class Characters(Tokens):
         self.fingerprint = digest(text.encode(), str(context).encode())
 
     def model(self, run: Run) -> nn.Module:
-        return GPT(context=self.context, vocabulary=self.vocabulary, **run.model)
+        sizes = dict(run.model)
+        dtype = getattr(torch, sizes.pop("dtype", "float32"))
+        return GPT(context=self.context, vocabulary=self.vocabulary, **sizes).to(dtype)
+
+    def evaluate(self, model: nn.Module, split: str) -> Scores:
+        return super().evaluate(copy.deepcopy(model).float(), split)  # a bf16 loss has 8 bits
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         (windows,) = batch

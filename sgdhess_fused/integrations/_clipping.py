@@ -1,0 +1,38 @@
+"""Has the fused step clip in a trainer's place, where nothing could tell the difference."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from sgdhess_fused.optim.base import HessianOptimizer
+from sgdhess_fused.optim.protocol import CorrectedOptimizer
+from sgdhess_fused.torch_private.optim import has_step_pre_hooks
+
+# Their own methods read no gradient between the clip and the step.
+KNOWN = ("transformers", "lightning", "pytorch_lightning", "sgdhess_fused")
+
+
+def defer_clip(
+    optimizer: CorrectedOptimizer,
+    params: Iterable[Tensor],
+    max_norm: float,
+    methods: Iterable[Callable[..., Any]],
+) -> Tensor | None:
+    """A tensor that the step fills with the norm, or None if the trainer must clip.
+
+    `params` are those that it would clip, and `methods` take part in that or follow it.
+    """
+
+    def with_gradients(tensors: Iterable[Tensor]) -> set[int]:
+        return {id(tensor) for tensor in tensors if tensor.grad is not None}
+
+    if (
+        isinstance(optimizer, HessianOptimizer)
+        and not has_step_pre_hooks(optimizer)
+        and all(getattr(m, "__module__", "").partition(".")[0] in KNOWN for m in methods)
+        and optimizer._device().type != "xla"  # there the clip also averages over the ranks
+        and with_gradients(params) == with_gradients(optimizer._params())
+    ):
+        return optimizer._defer_clip(max_norm)
+    return None

@@ -5,24 +5,29 @@ from typing import Any
 
 from torch import Tensor
 
+from sgdhess_fused.integrations.micro_batches import unwrapped
 from sgdhess_fused.optim.base import HessianOptimizer
-from sgdhess_fused.optim.protocol import CorrectedOptimizer
 from sgdhess_fused.torch_private.optim import has_step_pre_hooks
 
 # Their own methods read no gradient between the clip and the step.
-KNOWN = ("transformers", "lightning", "pytorch_lightning", "sgdhess_fused")
+KNOWN = ("accelerate", "transformers", "lightning", "pytorch_lightning", "sgdhess_fused")
 
 
 def defer_clip(
-    optimizer: CorrectedOptimizer,
+    wrapper: Any,
     params: Iterable[Tensor],
     max_norm: float,
     methods: Iterable[Callable[..., Any]],
 ) -> Tensor | None:
     """A tensor that the step fills with the norm, or None if the trainer must clip.
 
-    `params` are those that it would clip, and `methods` take part in that or follow it.
+    `wrapper` is the optimizer as the trainer has it. `params` are those that it would clip, and
+    `methods` take part in that or follow it.
     """
+    optimizer, methods = unwrapped(wrapper), [*methods, wrapper.step]
+    while wrapper is not optimizer:
+        wrapper = wrapper.optimizer
+        methods.append(wrapper.step)
 
     def with_gradients(tensors: Iterable[Tensor]) -> set[int]:
         return {id(tensor) for tensor in tensors if tensor.grad is not None}

@@ -110,8 +110,7 @@ class HessianTrainerMixin(_Trainer):
         methods = [self._clip_grad_norm, super()._clip_grad_norm, self._get_grad_norm]
         for callback in self.callback_handler.callbacks:
             methods += [callback.on_pre_optimizer_step, callback.on_optimizer_step]
-        optimizer, limit = unwrapped(self.optimizer), self.args.max_grad_norm
-        norm = defer_clip(optimizer, model.parameters(), limit, methods)
+        norm = defer_clip(self.optimizer, model.parameters(), self.args.max_grad_norm, methods)
         return super()._clip_grad_norm(model) if norm is None else norm
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:

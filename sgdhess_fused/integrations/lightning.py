@@ -128,14 +128,15 @@ class HessianModuleMixin(LightningModule):
 
     def _step_will_clip(self, optimizer: Any, limit: float | None, algorithm: str | None) -> bool:
         trainer, plugin = self.trainer, self.trainer.precision_plugin
-        is_trainers = limit is not None and limit > 0 and limit == trainer.gradient_clip_val
+        is_trainers = limit == trainer.gradient_clip_val and self._unscales_gradients
         by_norm = (algorithm or trainer.gradient_clip_algorithm or "norm") == "norm"
-        if not (limit and is_trainers and by_norm and self._unscales_gradients):
+        if limit is None or not (limit > 0 and is_trainers and by_norm):
             return False
         methods: list[Callable[..., Any]] = [self.configure_gradient_clipping, self.clip_gradients]
         methods += [super().clip_gradients, plugin.clip_gradients, plugin.clip_grad_by_norm]
+        methods += [self.optimizer_step, super().optimizer_step, plugin.optimizer_step]
         params = plugin.main_params(optimizer)
-        return defer_clip(unwrapped(optimizer), params, limit, methods) is not None
+        return defer_clip(optimizer, params, limit, methods) is not None
 
 
 def _run_before(cls: Any, name: str, action: Callable[[Any], None]) -> None:

@@ -140,7 +140,11 @@ class HessianOptimizer(CorrectedOptimizer):
         That step fills the result with the norm, even if it is skipped.
         """
         limit = options.max_grad_norm({"max_grad_norm": max_norm})
-        self._deferred_clip = limit, torch.zeros((), device=self._device())
+        device = self._device()
+        self._deferred_clip = (
+            limit,
+            torch.zeros((), dtype=devices.scalar_dtype(device), device=device),
+        )
         return self._deferred_clip[1]
 
     def _step(self, hvps: Iterable[Tensor | None] | None) -> None:
@@ -246,7 +250,9 @@ class HessianOptimizer(CorrectedOptimizer):
         groups = checkpoints.read_groups(checkpoint, self.param_groups, self.rule)
         self._read_groups(groups)
         with making_state():
-            return groups, checkpoints.read_state(checkpoint, groups, self.param_groups, self.rule)
+            state = checkpoints.read_state(checkpoint, groups, self.param_groups, self.rule)
+        checkpoints.warn_of_lost_rounding(checkpoint, self._params(), self.rule)
+        return groups, state
 
     def __getstate__(self) -> dict[str, Any]:
         return self._progress() | super().__getstate__()

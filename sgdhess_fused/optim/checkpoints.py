@@ -5,6 +5,7 @@ so the state is rebuilt here. Nothing here changes the optimizer or the checkpoi
 """
 
 import copy
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -171,6 +172,24 @@ def read_state(
         if entry:
             state[param] = _copied(entry, param, rule, group, name(index))
     return state
+
+
+def warn_of_lost_rounding(checkpoint: Mapping[str, Any], params: list[Tensor], rule: Rule) -> None:
+    """kahan=False comes with a checkpoint, but the `state_dtype` that made up for it does not."""
+    momenta = (
+        e.get(rule.momentum_key) for e in checkpoint["state"].values() if isinstance(e, dict)
+    )
+    if (
+        not (rule.rounds_state or checkpoint["param_groups"][0].get("kahan", True))
+        and any(param.element_size() == 2 for param in params)
+        and any(m is not None and m.dtype == torch.bfloat16 for m in momenta)
+    ):
+        warnings.warn(
+            "The checkpoint rounded its 16-bit weights stochastically, and with its kahan=False "
+            "this optimizer will lose their small updates. Build it with "
+            "state_dtype=torch.bfloat16, or set kahan to True in each group.",
+            stacklevel=2,
+        )
 
 
 def _translated(entry: ParamState, group: Options, rule: Rule) -> ParamState:

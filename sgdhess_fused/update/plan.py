@@ -85,17 +85,21 @@ class Step(NamedTuple):
     max_grad_norm: float = 0.0  # 0 for none
 
     @property
+    def needs_momentum_norm(self) -> bool:
+        return self.rule.needs_momentum_norm or self.max_norm < math.inf
+
+    @property
     def checks_moments(self) -> bool:
         """Whether the step may be skipped, and only the new moments' sums can tell."""
         may_skip = self.skip_nonfinite or self.inputs.may_be_state_init is not None
-        return may_skip and not 0 < self.max_grad_norm <= SAFE_NORM
+        # Through a norm, one weight that is not finite would spoil them all.
+        return may_skip and (self.needs_momentum_norm or not 0 < self.max_grad_norm <= SAFE_NORM)
 
     def needs_sums(self, plan: Plan) -> bool:
         """Whether the step cannot end before the moments' sums are global."""
         rule, knows_norm = self.rule, self.grad_is_corrected or self.max_grad_norm
         joins_norms = rule.needs_gradient_norm and plan.is_partial and not knows_norm
-        needs_norm = rule.needs_momentum_norm or self.max_norm < math.inf
-        return needs_norm or joins_norms or self.checks_moments
+        return self.needs_momentum_norm or joins_norms or self.checks_moments
 
 
 class Runner(Protocol):

@@ -9,6 +9,7 @@ import transformers
 from trainer_loops import LIBRARIES, Job, MixedInModule, by_hand, fit, trainer_arguments
 from training import assert_same_weights, flat
 
+from sgdhess_fused import AdamHess
 from sgdhess_fused.integrations.hf_trainer import HessianTrainer
 
 JOB = Job("adam", clip=0.3)
@@ -55,7 +56,7 @@ def test_the_trainer_logs_the_same_norms(clips, tmp_path):
     (trainer := trainer_of(tmp_path)).train()
     by_hand(JOB, "trainer")
     logged = [entry["grad_norm"] for entry in trainer.state.log_history[:-1]]
-    assert logged == pytest.approx(list(map(float, clips)), rel=1e-6)
+    assert logged == pytest.approx(list(map(float, clips)), rel=1e-12)
     assert "max_grad_norm" not in trainer.optimizer.param_groups[0]
 
 
@@ -69,6 +70,26 @@ class Overriding(HessianTrainer):
         norm = super()._clip_grad_norm(model)
         assert norm > 0
         return norm
+
+
+class OwnStep(AdamHess):
+    def step(self, closure=None):
+        loss = closure() if closure else None
+        assert flat(p.grad for p in self.param_groups[0]["params"]).norm() <= JOB.clip
+        super().step()
+        return loss
+
+
+class JobWithOwnStep(Job):
+    def optimizer(self, model):
+        optimizer = OwnStep(model.parameters())
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+
+@pytest.mark.parametrize("library", ["trainer", "lightning"])
+def test_an_optimizers_own_step_finds_clipped_gradients(library, clips, tmp_path):
+    LIBRARIES[library](JobWithOwnStep(clip=JOB.clip), tmp_path)
+    assert len(clips) == 9
 
 
 def with_hook(trainer):

@@ -119,6 +119,16 @@ def test_a_gradient_whose_square_overflows(limit, skips, backend, device):
     assert (x.grad == 1e30).all()
 
 
+@pytest.mark.parametrize("case", ["clipped", "normalized"])
+def test_a_weight_that_is_not_finite_reaches_no_other_through_a_norm(case, backend, device):
+    spoilt, other = parameters(device=device)
+    spoilt.data[0] = math.nan
+    options = dict(weight_decay=0.1, max_grad_norm=LIMIT, skip_nonfinite=True)
+    given_steps(optimizer := build(case, [spoilt, other], backend=backend, **options), 1)
+    assert optimizer.stats()["skips"] == 1
+    assert other.isfinite().all()
+
+
 def test_infinity_only_measures():
     runs = [build("adam", parameters(), max_grad_norm=limit) for limit in (None, math.inf)]
     for optimizer in runs:

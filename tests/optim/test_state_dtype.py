@@ -1,6 +1,7 @@
 """bf16 moments: their size, their checkpoints, and the d and offset that are rebuilt from them."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -81,6 +82,17 @@ def test_checkpoints_load_across_state_dtypes(case, dtypes):
     assert {t.dtype for t in moments(target)} == {dtypes[1]}
     # torch.distributed.checkpoint would demand any further key of the other's checkpoint.
     assert target.param_groups[0].keys() == source.param_groups[0].keys()
+
+
+def test_losing_the_weights_stochastic_rounding_warns():
+    params = parameters(SHAPES, torch.bfloat16)
+    given_steps(lean := AdamHess(params, kahan=False, **LEAN), 1)
+    with pytest.warns(UserWarning, match="lose their small updates.*state_dtype"):
+        (plain := AdamHess(params)).load_state_dict(lean.state_dict())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for optimizer in (lean, plain):
+            optimizer.load_state_dict(optimizer.state_dict())
 
 
 def test_adamws_bf16_state_loads_whole():

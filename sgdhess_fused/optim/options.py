@@ -34,7 +34,7 @@ def number(
     """`value` as a float, if it is finite, not negative and within the given bounds."""
     if type(value) is not float:
         is_scalar = isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
-        if not (is_scalar or isinstance(value, Real)):
+        if not (is_scalar or isinstance(value, (int, Real))):
             raise ValueError(f"{name} must be a number or a tensor of one element, not {value!r}.")
         value = float(value.detach() if isinstance(value, Tensor) else value)
     if (value > 0 if positive else value >= 0) and value <= at_most and value < below:

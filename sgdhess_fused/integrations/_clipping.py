@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sgdhess_fused.integrations.micro_batches import unwrapped
 from sgdhess_fused.optim.base import HessianOptimizer
-from sgdhess_fused.torch_private.optim import has_step_pre_hooks
+from sgdhess_fused.torch_private.optim import step_pre_hooks
 
 # Their own methods read no gradient between the clip and the step.
 KNOWN = ("accelerate", "transformers", "lightning", "pytorch_lightning", "sgdhess_fused")
@@ -28,14 +28,14 @@ def defer_clip(
     while wrapper is not optimizer:
         wrapper = wrapper.optimizer
         methods.append(wrapper.step)
+    methods += step_pre_hooks(optimizer)
 
     def with_gradients(tensors: Iterable[Tensor]) -> set[int]:
         return {id(tensor) for tensor in tensors if tensor.grad is not None}
 
     if (
         isinstance(optimizer, HessianOptimizer)
-        and not has_step_pre_hooks(optimizer)
-        and all(getattr(m, "__module__", "").partition(".")[0] in KNOWN for m in methods)
+        and all(str(getattr(m, "__module__", None)).partition(".")[0] in KNOWN for m in methods)
         and optimizer._device().type != "xla"  # there the clip also averages over the ranks
         and with_gradients(params) == with_gradients(optimizer._params())
     ):

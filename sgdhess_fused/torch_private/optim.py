@@ -22,9 +22,12 @@ def profiler_range(phase: str) -> AbstractContextManager[Any]:
     return torch._C._profiler._RecordFunctionFast(f"sgdhess::{phase}")
 
 
-def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     module = sys.modules[torch.optim.Optimizer.__module__]
-    return bool(optimizer._optimizer_step_pre_hooks or module._global_optimizer_pre_hooks)
+    return [
+        *module._global_optimizer_pre_hooks.values(),
+        *optimizer._optimizer_step_pre_hooks.values(),
+    ]
 
 
 def foreach_mul(tensors: list[Tensor], factors: list[Tensor]) -> list[Tensor]:

@@ -62,6 +62,10 @@ def by_hand(job, library):
     model, scaler = job.model().to(job.device), job.scaler()
     batches = [{name: t.to(job.device) for name, t in batch.items()} for batch in job.batches()]
     optimizer, schedule = job.optimizer(model)
+    # These two clip inside the step, which in fp32 rounds otherwise than clip_grad_norm_ does.
+    is_fused = library != "accelerate" and job.case != "wrapped" and job.dtype == torch.float32
+    if is_fused:
+        optimizer.param_groups[0]["max_grad_norm"] = job.clip
     half, size, skips = HALF.get(job.precision), WINDOW * job.ranks, 0
     for step in range(EPOCHS * STEPS_AN_EPOCH):
         window = batches[step % STEPS_AN_EPOCH * size :][:size]
@@ -73,7 +77,7 @@ def by_hand(job, library):
             # Only Hugging Face's Trainer divides a short window by its own length.
             scaler.scale(loss / (len(window) if library == "trainer" else size)).backward()
         scaler.unscale_(optimizer)
-        if job.clip:
+        if job.clip and not is_fused:
             nn.utils.clip_grad_norm_(model.parameters(), job.clip)
         scale = scaler.get_scale()
         scaler.step(optimizer)

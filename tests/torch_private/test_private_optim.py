@@ -88,8 +88,8 @@ def test_step_pre_hooks_are_seen():
     optimizer = torch.optim.SGD([torch.ones(1)])
     for register in (optimizer.register_step_pre_hook, register_optimizer_step_pre_hook):
         with register(print):
-            assert optim.has_step_pre_hooks(optimizer)
-        assert not optim.has_step_pre_hooks(optimizer)
+            assert print in optim.step_pre_hooks(optimizer)
+        assert print not in optim.step_pre_hooks(optimizer)
 
 
 def test_foreach_copy_converts():

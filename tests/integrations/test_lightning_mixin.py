@@ -20,7 +20,7 @@ def test_hooks_see_unscaled_gradients(tmp_path):
             torch.nn.utils.clip_grad_norm_(self.parameters(), FP16.clip)
 
     weights = fit(ClipsByItself(replace(FP16, clip=None)), tmp_path)
-    assert_same_weights(weights, by_hand(FP16, "lightning")[0])
+    assert_same_weights(weights, by_hand(FP16, "lightning", clips_by_itself=True)[0])
 
 
 def test_clipping_scaled_gradients_is_refused(tmp_path):

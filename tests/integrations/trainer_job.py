@@ -57,13 +57,14 @@ class Job:
         return torch.amp.GradScaler(self.device, 2.0**19, enabled=self.precision == "fp16")
 
 
-def by_hand(job, library):
+def by_hand(job, library, *, clips_by_itself=False):
     """The weights that `library` should reach, and the number of steps that overflowed."""
     model, scaler = job.model().to(job.device), job.scaler()
     batches = [{name: t.to(job.device) for name, t in batch.items()} for batch in job.batches()]
     optimizer, schedule = job.optimizer(model)
-    # These two clip inside the step, which in fp32 rounds otherwise than clip_grad_norm_ does.
-    is_fused = library != "accelerate" and job.case != "wrapped" and job.dtype == torch.float32
+    # In fp32, a clip inside the step rounds otherwise than clip_grad_norm_ does.
+    clips_by_itself |= library == "accelerate" or job.case == "wrapped"
+    is_fused = not clips_by_itself and job.dtype == torch.float32
     if is_fused:
         optimizer.param_groups[0]["max_grad_norm"] = job.clip
     half, size, skips = HALF.get(job.precision), WINDOW * job.ranks, 0

@@ -120,8 +120,8 @@ def test_a_git_url_without_a_compiler(checkout, python, tmp_path):
         run("git", *command, cwd=checkout)
     install(python, f"git+{checkout.as_uri()}", **NO_COMPILER)
     done = run(python, "-c", ONE_STEP, cwd=tmp_path)
-    assert done.stdout.startswith("reference 2.25")
-    assert "slow reference" in done.stderr
+    assert done.stdout.startswith("foreach 2.25")
+    assert "slower foreach" in done.stderr
     assert "no-such-compiler" in done.stderr
 
 

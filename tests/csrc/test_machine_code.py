@@ -10,6 +10,8 @@ from cuda_toolkit import SOURCES, altered_sources, build_script, disassembler_fo
 
 pytestmark = pytest.mark.slow
 
+# sm_80 is assembled from the same PTX as sm_90.
+ARCHITECTURES = ["7.5", "9.0", *["8.0"] * (os.environ.get("SGDHESS_FUSED_ALL_KERNELS") == "1")]
 SIZES = {"float": 4, "double": 8, "__nv_bfloat16": 2, "__half": 2}
 ARITHMETIC = ("FADD", "FMUL", "FFMA", "DADD", "DMUL", "DFMA", "F2F", "MUFU")
 
@@ -95,7 +97,7 @@ def rounds_to_fp32(kernel):
     return len(kernel.positions(r"F2F\.F32\.F64")) > len(kernel.positions(r"MUFU\.LG2"))
 
 
-@pytest.fixture(scope="module", params=["7.5", "8.0", "9.0"])
+@pytest.fixture(scope="module", params=ARCHITECTURES)
 def kernels(request, tmp_path_factory):
     compiled, output = compile_kernels(SOURCES, request.param, tmp_path_factory.mktemp("cubin"))
     assert "warning" not in output

@@ -59,14 +59,18 @@ def read_report(folder):
 
 @pytest.mark.slow
 def test_the_rehearsal(tmp_path, parts):
-    done = gpu_check("--rehearse", "--out", tmp_path, "--minutes=30", OMP_NUM_THREADS="1")
+    # The suite runs these stages' tests anyway, and the two step stages differ only in their tasks.
+    repeats = {*parts.stages.OWN_STAGE, "more-steps"}
+    names = [name for name in parts.stages.NAMES if name not in repeats]
+    options = "--out", tmp_path, "--minutes=30", "--stages", *names
+    done = gpu_check("--rehearse", *options, OMP_NUM_THREADS="1")
     assert done.returncode == 0, done.stdout + done.stderr
     report = read_report(tmp_path)
-    assert tuple(stage["name"] for stage in report["stages"]) == parts.stages.NAMES
+    assert [stage["name"] for stage in report["stages"]] == names
     passed = {stage["name"] for stage in report["stages"] if stage["status"] == "passed"}
     only_on_a_gpu = {"other-tests", "memcheck", "racecheck", "compiled-step", "compiled"}
     only_on_a_gpu.add("attention")
-    assert passed == set(parts.stages.NAMES) - only_on_a_gpu
+    assert passed == set(names) - only_on_a_gpu
 
     first = [(row["way"], row["precision"], row["backend"]) for row in report["step"][:4]]
     ways = {"sgd": "torch", "correct": "native", "quarter": "native", "lookahead": "native"}

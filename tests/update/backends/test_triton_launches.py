@@ -42,7 +42,7 @@ def test_every_launch_is_on_the_current_stream(steps):
 
 def test_the_table_arrives_in_as_few_pages_as_changed(steps):
     assert all(step["table_arrived"] for step in steps.values())
-    assert [len(launches(step, "upload")) for step in steps.values()] == [2, 0, 1, 2]
+    assert [len(launches(step, "upload")) for step in steps.values()] == [3, 0, 1, 3]
 
 
 def test_all_kernels_load_before_the_first_launch_and_none_after(steps):

@@ -34,10 +34,25 @@ def _with_legend(figure: Figure) -> Figure:
     return figure
 
 
+def _plot_by_table(rows: list[Row], name: str) -> Figure:
+    tables = list(dict.fromkeys(row["table"] for row in rows))
+    figure, panels = _panels(len(tables))
+    figure.set_figwidth(figure.get_figwidth() + 3)  # for labels with notes
+    colors = dict(zip(dict.fromkeys(row["label"] for row in rows), COLORS, strict=False))
+    for row in rows:
+        panel, runs = panels[tables.index(row["table"])], row["equal_steps"]
+        panel.set(title=row["table"], xlabel="steps", ylabel=f"validation {name}")
+        if finished(runs):
+            style = dict(color=colors[row["label"]], label=row["label"])
+            _band(panel, curves(runs, "step")[0], curves(runs, name), **style)
+    return _with_legend(figure)
+
+
 def comparison_plot(rows: list[Row], name: str) -> Figure:
+    if not (tuned := [row for row in rows if "trials" in row]):
+        return _plot_by_table(rows, name)
     figure, (steps, time, rates) = _panels(3)
     time.sharey(steps)
-    tuned = [row for row in rows if "trials" in row]
     colors = dict(zip(dict.fromkeys(row["label"] for row in tuned), COLORS, strict=False))
     for row in tuned:
         style = dict(color=colors[row["label"]], label=row["label"])

@@ -132,11 +132,14 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<Element, T>())
   const bool has_chunk = launch.chunk_count > 0;
   const LaunchTensor& tensor = tensor_of_block(launch);
   if (threadIdx.x == 0) {
-    decision = decide(step);
+    // Through locals: ThreadSanitizer does not see a call write its result.
+    const Decision decided = decide(step);
+    decision = decided;
     if (has_chunk) {
-      coefficients = make_coefficients<Real>(step, launch.groups[tensor.group], decision,
-                                             param_scalars(step.scalars)[tensor.row],
-                                             tensor.position);
+      const auto made =
+          make_coefficients<Real>(step, launch.groups[tensor.group], decided,
+                                  param_scalars(step.scalars)[tensor.row], tensor.position);
+      coefficients = made;
     }
   }
   __syncthreads();  // thread 0 has made the coefficients

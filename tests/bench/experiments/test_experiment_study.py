@@ -255,3 +255,8 @@ def test_the_manual_quotes_the_published_data():
 def test_a_quotation_may_leave_out_but_not_alter(section, is_right):
     source = "| Name | lr | Loss |\n|---|---|---|\n| a | 3 | 1.5 ± 0.1 |\n| b | 4 | 2.5 ± 0.2 |\n"
     assert (misquoted(section, source) == []) == is_right
+
+
+def test_a_study_that_tunes_nothing_has_a_panel_for_each_table():
+    rows = report.read_studies(ROOT / "bench" / "results")["shakespeare-state-dtypes"]["rows"]
+    assert [len(panel.lines) for panel in report.SECTIONS["shakespeare"].plot(rows).axes] == [6, 6]

@@ -139,13 +139,10 @@ class HessianOptimizer(CorrectedOptimizer):
 
         That step fills the result with the norm, even if it is skipped.
         """
-        limit = options.max_grad_norm({"max_grad_norm": max_norm})
         device = self._device()
-        self._deferred_clip = (
-            limit,
-            torch.zeros((), dtype=devices.scalar_dtype(device), device=device),
-        )
-        return self._deferred_clip[1]
+        norm = torch.zeros((), dtype=devices.scalar_dtype(device), device=device)
+        self._deferred_clip = options.limit("max_grad_norm", max_norm) or 0.0, norm
+        return norm
 
     def _step(self, hvps: Iterable[Tensor | None] | None) -> None:
         first, deferred = self.param_groups[0], self._deferred_clip
@@ -167,6 +164,8 @@ class HessianOptimizer(CorrectedOptimizer):
         # GradScaler has looked at .grad alone.
         has_unchecked_hvps = scaler is not None and any(h is not None for h in products)
         max_grad_norm = options.max_grad_norm(first)
+        if deferred:
+            max_grad_norm = min(max_grad_norm or math.inf, deferred[0])
         step = Step(
             self.rule,
             groups,
@@ -179,9 +178,7 @@ class HessianOptimizer(CorrectedOptimizer):
             grad_is_corrected=term.source is HvpSource.CORRECTED_LOSS,
             lookahead=bool(first["lookahead"]),
             skip_nonfinite=bool(first["skip_nonfinite"]) or has_unchecked_hvps,
-            max_grad_norm=min(max_grad_norm or math.inf, deferred[0])
-            if deferred
-            else max_grad_norm,
+            max_grad_norm=max_grad_norm,
         )
         record = self._corrector.recorder(term)
         skips = self._update.skips_on(params[0].device) if record else None

@@ -76,19 +76,20 @@ def shared_options(group: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def max_norm(group: Mapping[str, Any]) -> float:
-    value = group.get("max_norm")
+def limit(name: str, value: Any, of: str = "the clip") -> float | None:
+    """A number above 0, which may be infinite, or None."""
     if value is None or (isinstance(value, float) and value == math.inf):
-        return math.inf
-    return number("max_norm (None turns the clip off)", value, positive=True)
+        return value
+    return number(f"{name} (None turns {of} off)", value, positive=True)
+
+
+def max_norm(group: Mapping[str, Any]) -> float:
+    return limit("max_norm", group.get("max_norm")) or math.inf
 
 
 def max_grad_norm(group: Mapping[str, Any]) -> float:
     """0 for none."""
-    value = group.get("max_grad_norm")
-    if value is None or (isinstance(value, float) and value == math.inf):
-        return value or 0.0
-    return number("max_grad_norm (None turns the clip off)", value, positive=True)
+    return limit("max_grad_norm", group.get("max_grad_norm")) or 0.0
 
 
 def check_state_dtype(value: Any) -> None:
@@ -113,10 +114,7 @@ def backend_named_by(backend: str, foreach: Any, fused: Any, capturable: Any) ->
 
 
 def max_correction(group: Mapping[str, Any]) -> float | None:
-    value = group.get("max_correction")
-    if value is None or (isinstance(value, float) and value == math.inf):
-        return value
-    return number("max_correction (None turns it off)", value, positive=True)
+    return limit("max_correction", group.get("max_correction"), "it")
 
 
 def if_set(**options: Any) -> dict[str, Any]:

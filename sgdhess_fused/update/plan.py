@@ -89,6 +89,11 @@ class Step(NamedTuple):
         return self.rule.needs_momentum_norm or self.max_norm < math.inf
 
     @property
+    def sums_gradient(self) -> bool:
+        """Whether the rule needs ‖g‖², and neither `correct()` nor the clip has found it."""
+        return self.rule.needs_gradient_norm and not (self.grad_is_corrected or self.max_grad_norm)
+
+    @property
     def checks_moments(self) -> bool:
         """Whether the step may be skipped, and only the new moments' sums can tell."""
         may_skip = self.skip_nonfinite or self.inputs.may_be_state_init is not None
@@ -97,8 +102,7 @@ class Step(NamedTuple):
 
     def needs_sums(self, plan: Plan) -> bool:
         """Whether the step cannot end before the moments' sums are global."""
-        rule, knows_norm = self.rule, self.grad_is_corrected or self.max_grad_norm
-        joins_norms = rule.needs_gradient_norm and plan.is_partial and not knows_norm
+        joins_norms = self.sums_gradient and plan.is_partial
         return self.needs_momentum_norm or joins_norms or self.checks_moments
 
 

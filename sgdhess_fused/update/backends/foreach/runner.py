@@ -70,10 +70,7 @@ class BatchedStep:
 
     def measure(self, step: Step, inputs: Tensor) -> None:
         sums = self.plan.scalars.sums.zero_()
-        needs_norm = step.rule.needs_gradient_norm and not (
-            step.grad_is_corrected or step.max_grad_norm
-        )
-        if needs_norm or step.needs_sums(self.plan):
+        if step.sums_gradient or step.needs_sums(self.plan):
             scalars = self._scalars(step, has_sums=bool(step.max_grad_norm))
             self._sum(step, scalars, lambda element: element.measure(), sums)
 
@@ -82,9 +79,7 @@ class BatchedStep:
         writes: list[Write] = []
         if not scalars.decision.skip:
             rows = [self._committed(step, scalars, planned) for planned in self.plan.params]
-            steps = torch.tensor([int(row.step) for row in rows], device="cpu")
-            positions = torch.tensor([p.position for p in self.plan.params], device="cpu")
-            seeds = seeds_of(steps, positions.int()).tolist() if step.rule.rounds_state else None
+            seeds = self._seeds(rows) if step.rule.rounds_state else None
             for element in self._elements(step, scalars):
                 results: Results = {}
                 writes += [partial(self._update, element, seeds, results)]
@@ -137,6 +132,11 @@ class BatchedStep:
             return new
         # A parameter that was passed over made no step, but its group's η went on.
         return last._replace(step_scale=0.0, eta=new.eta, alpha=new.alpha)
+
+    def _seeds(self, rows: list[ParamScalars]) -> list[int]:
+        steps = torch.tensor([int(row.step) for row in rows], device="cpu")
+        positions = torch.tensor([p.position for p in self.plan.params], device="cpu")
+        return seeds_of(steps, positions.int()).tolist()
 
     def _update(self, element: Element, seeds: list[int] | None, results: Results) -> None:
         if seeds is not None:

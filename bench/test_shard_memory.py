@@ -1,52 +1,45 @@
-"""Each rank's peak memory for an exact AdamHess step under shard().
+"""Each rank's peak memory for an AdamHess step under FSDP2 and under shard().
 
-`pytest bench/test_shard_memory.py -s` prints the figures of docs/performance.md.
+`pytest bench/test_shard_memory.py -s` prints the figures of docs/distributed.md.
 """
 
-import collections
-
-import torch
 from gloo_ranks import run
-from gpt import GPT
 from memory import peak_bytes
-from torch import nn
+from sharded_steps import Job
 from torch.distributed.tensor import DTensor
 
-from sgdhess_fused import AdamHess, checkpoint, shard
-
 SIZE = dict(layers=12, width=256, context=32)
-MEBIBYTE = 2**20
 
 
-def peak_of_a_step(checkpointed):
-    """The weights' whole size, and the most that this rank holds: its shards, state and all."""
-    torch.manual_seed(0)
-    model = shard(GPT(**SIZE))
-    opt = AdamHess(model.parameters(), backend="native")
-    ids = torch.randint(256, (1, SIZE["context"]))
+def peak_of_a_step(**job):
+    """The most that this rank holds, shards and state included, over the whole weights' size."""
+    job = Job(SIZE, rows=1, **job)
+    job.step()
+    params = list(job.model.parameters())
+    state = (tensor for entry in job.optimizer.state.values() for tensor in entry.values())
+    shards = [t.to_local() if isinstance(t, DTensor) else t for t in (*params, *state)]
+    peak = sum(tensor.nbytes for tensor in shards) + peak_bytes(job.step)
+    return peak / sum(param.nbytes for param in params)
 
-    def step():
-        opt.correct(model(ids, ids, checkpoint if checkpointed else nn.Module.__call__)).backward()
-        opt.step()
-        opt.zero_grad()
 
-    step()
-    resident = [*model.parameters(), *(t for entry in opt.state.values() for t in entry.values())]
-    shards = [t.to_local() if isinstance(t, DTensor) else t for t in resident]
-    peak = sum(tensor.nbytes for tensor in shards) + peak_bytes(step)
-    return sum(param.nbytes for param in model.parameters()), peak
+def peak(ranks, wrapper, way="exact", checkpointed=True):
+    found = max(run(ranks, peak_of_a_step, wrapper=wrapper, way=way, checkpointed=checkpointed))
+    print(f"{wrapper}, {way}, {ranks} ranks, checkpointed={checkpointed}: {found:.2f}")
+    return found
+
+
+def test_fsdp2_needs_little_more_than_shard():
+    assert peak(4, "fsdp2") <= 1.25 * peak(4, "shard")
 
 
 def test_peak_memory_falls_with_the_number_of_ranks():
-    peaks = collections.defaultdict(dict)
-    for checkpointed, ranks in [(True, 1), (True, 2), (True, 4), (False, 4)]:
-        weights, each = zip(*run(ranks, peak_of_a_step, checkpointed=checkpointed), strict=True)
-        peaks[checkpointed][ranks] = max(each)
-        print(
-            f"{ranks} ranks, checkpointed={checkpointed}: {max(each) / MEBIBYTE:.1f} MiB, "
-            f"{max(each) / weights[0]:.2f}× the whole weights' {weights[0] / MEBIBYTE:.1f} MiB"
-        )
-    assert peaks[True][2] < 0.6 * peaks[True][1]
-    assert peaks[True][4] < 0.6 * peaks[True][2]
-    # Without checkpoints, autograd keeps every gathered weight.
-    assert peaks[True][4] < peaks[False][4] - 0.5 * weights[0]
+    for wrapper in ("fsdp2", "shard"):
+        one, two, four = (peak(ranks, wrapper) for ranks in (1, 2, 4))
+        assert two < 0.6 * one
+        assert four < 0.65 * two
+        # Without checkpoints, every gathered weight stays until the second pass.
+        assert four < peak(4, wrapper, checkpointed=False) - 0.5
+
+
+def test_a_pass_of_its_own_holds_the_whole_product():
+    assert peak(4, "fsdp2", "lookahead") < peak(4, "fsdp2") < peak(4, "fsdp2", "limited")

@@ -10,10 +10,10 @@ from sgdhess_fused import devices
 from sgdhess_fused.distributed import wrappers
 from sgdhess_fused.hessian import probes
 from sgdhess_fused.hessian.derivatives import registry
-from sgdhess_fused.hessian.derivatives.entries import Stage
-from sgdhess_fused.hessian.derivatives.graph import Graph
-from sgdhess_fused.hessian.gradients import differentiable_gradients, has_value, inner_pass
-from sgdhess_fused.hessian.product import Tensors, float16_product, is_finite, product
+from sgdhess_fused.hessian.fsdp import passes_for
+from sgdhess_fused.hessian.gradients import has_value
+from sgdhess_fused.hessian.passes import Passes
+from sgdhess_fused.hessian.product import Tensors, is_finite, scaled
 from sgdhess_fused.optim.nonfinite import NonfiniteTermError
 from sgdhess_fused.torch_private.autograd import is_immutable_zero
 from sgdhess_fused.torch_private.optim import disable_dynamo
@@ -27,7 +27,8 @@ def hvp(
 
     It is exact or refused wherever `correct()` is, and runs on the same kernels. No `.grad` is
     touched and no hook on a parameter runs. The loss keeps its graph, so it can serve further
-    products and a backward pass. Under DDP the product is that of this rank's loss.
+    products and a backward pass. Under DDP the product is that of this rank's loss. Under
+    FSDP2 it is the mean over the ranks, which must all call it.
 
     Args:
         loss: a tensor of one element, with its graph.
@@ -55,37 +56,34 @@ def hvp(
     _check(loss, params, directions)
     wrappers.check_correct(params)
     probes.check_guards()
-    graph = Graph([loss])
-    leaves = set(map(id, graph.leaves))
-    used = [
-        i
-        for i, param in enumerate(params)
-        if id(param) in leaves or param is loss or param.grad_fn is not None
-    ]
-    found = _products(graph, [params[i] for i in used], [directions[i] for i in used])
-    by_place = dict(zip(used, found, strict=True))
-    return _unshared([_like(by_place.get(i), param) for i, param in enumerate(params)])
+    by_id = dict(zip(map(id, params), directions, strict=True))
+
+    def scaled_vectors(some: Sequence[Tensor], factor: Tensor | None) -> Tensors:
+        found = [by_id[id(param)] for param in some]
+        return found if factor is None else scaled(found, factor)
+
+    passes = passes_for(loss, params, scaled_vectors)
+    with passes.together(lambda: [vector is None for vector in directions], is_last=True):
+        found = _products(passes, directions)
+    return _unshared(list(map(_like, found, params)))
 
 
-def _products(graph: Graph, params: list[Tensor], vectors: Tensors) -> Tensors:
-    if not params:
-        registry.prepare(graph, Stage.LOSS)  # what hides the parameters is refused there
-        return []
-    (loss,) = graph.outputs
-    has_float16 = graph.has_float16 or devices.autocast_dtype(loss.device) == torch.float16
-    values = has_float16 or not all(param.is_leaf for param in params)
+def _products(passes: Passes, vectors: Tensors) -> Tensors:
+    if not passes.used:
+        passes.prepare()  # what hides the parameters is refused there
+        return passes.for_parameters([])
+    loss, has_float16 = passes.loss, passes.has_float16
     with torch.enable_grad():
-        grads = differentiable_gradients(graph, params, values=values)
-    with inner_pass(params), torch.no_grad():
-        if has_float16 and any(vector is not None for vector in vectors):
-            found, factor = float16_product(grads, params, vectors)
+        first = passes.first(values=has_float16 or not all(p.is_leaf for p in passes.used))
+    with torch.no_grad():
+        found, factor = passes.second(first, has_float16)
+        if factor is not None:
             found = [h if h is None else (h.float() / factor.to(h.device)).to(h) for h in found]
-        else:
-            found = product(grads, params, vectors, retain_graph=True)
+        found = passes.for_parameters(found)
     if devices.can_wait_for(loss.device) and not is_finite(found):
-        computed = [grad for grad in grads if grad is not None and has_value(grad)]
-        if all(is_finite(tensors) for tensors in ([loss], computed, vectors)):
-            suspects = ", ".join(registry.singular_operators(graph)) or "an overflow"
+        computed = [grad for grad in first.values if grad is not None and has_value(grad)]
+        if all(is_finite(tensors) for tensors in (vectors, computed, [loss])):
+            suspects = ", ".join(registry.singular_operators(passes.graph)) or "an overflow"
             raise NonfiniteTermError(
                 f"H·v is not finite, though the gradient is. Suspect {suspects}. Keep such an "
                 "operator's argument away from its singular point, as with an eps, or scale the "

@@ -20,7 +20,7 @@ LAYERS = [
     ["distributed", "first_use", "kernels"],
     ["devices", "operators", "torch_private", "triton_support"],
 ]
-HESSIAN_LAYERS = [["checkpoint", "compile", "verify"], ["probes"], [""], ["derivatives"]]
+HESSIAN_LAYERS = [["checkpoint", "compile", "verify"], ["fsdp", "probes"], [""], ["derivatives"]]
 
 
 def module_name(path, root):

@@ -11,18 +11,15 @@ from torch import Tensor
 
 from sgdhess_fused.distributed.ddp import NO_TERM_FROM_BACKWARD, live_ddps
 from sgdhess_fused.distributed.dtensor import Ranks, is_sharded
+from sgdhess_fused.distributed.fsdp import groups_holding
 from sgdhess_fused.torch_private.distributed import (
     ZERO_REDUNDANCY_MODULE,
     delays_all_reduce,
-    fsdp2_parameters,
     is_disguised_shard,
     is_fsdp1_parameter,
 )
 
-_SHARD_INSTEAD = (
-    "For the exact term, use sgdhess_fused.shard(model) and optimizer.correct(loss).backward(). "
-    "For a first-order stand-in, use fully_shard (FSDP2), lookahead=True and a plain backward()."
-)
+_SHARD_INSTEAD = "Use fully_shard (FSDP2), with optimizer.correct(loss) or lookahead=True."
 
 
 def _is_distributed() -> bool:
@@ -48,26 +45,21 @@ def check_step(params: Sequence[Tensor]) -> None:
         _refuse_hidden_shards(params)
 
 
-def check_term_from_backward(params: Sequence[Tensor]) -> None:
-    """Refuse FSDP2, whose gradients reach the parameters behind autograd's back."""
-    sharded = {id(param) for param in params if is_sharded(param)}
-    if sharded and not sharded.isdisjoint(map(id, fsdp2_parameters())):
-        raise RuntimeError(
-            "Under fully_shard (FSDP2), autograd cannot reach the sharded parameters, so neither "
-            f"correct() nor create_graph=True can supply the Hessian term. {_SHARD_INSTEAD}"
-        )
-
-
 def check_drop_in(params: Sequence[Tensor]) -> None:
     if _is_distributed() and live_ddps.around(params):
         raise RuntimeError(NO_TERM_FROM_BACKWARD)
+    if groups_holding(params):
+        raise RuntimeError(
+            "Under fully_shard (FSDP2), backward() cannot supply the Hessian term, even with "
+            "create_graph=True: the gradients lose their graph when they are reduced. Use "
+            "optimizer.correct(loss).backward(), or lookahead=True with a plain backward()."
+        )
 
 
 def check_correct(params: Sequence[Tensor]) -> None:
     if not _is_distributed():
         return
     _refuse_hidden_shards(params)
-    check_term_from_backward(params)
     for wrapper in live_ddps.around(params):
         if wrapper.static_graph:
             raise RuntimeError(

@@ -1,6 +1,6 @@
 """A node worth `loss` whose backward leaves g + c·H·d in `.grad`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import filterfalse
 from typing import Any, NamedTuple, Protocol
 
@@ -11,12 +11,12 @@ from torch.autograd.graph import Node
 from sgdhess_fused import devices
 from sgdhess_fused.distributed.dtensor import Ranks, is_sharded, local, local_operand, shard_count
 from sgdhess_fused.hessian.derivatives import registry
-from sgdhess_fused.hessian.derivatives.entries import Stage
 from sgdhess_fused.hessian.derivatives.graph import Graph
-from sgdhess_fused.hessian.gradients import differentiable_gradients, has_value, inner_pass
-from sgdhess_fused.hessian.limit import Limit, Scaled, limit_term, without_nonfinite
+from sgdhess_fused.hessian.gradients import has_value
+from sgdhess_fused.hessian.limit import Limit, Scaled, limit_for, measure, without_nonfinite
 from sgdhess_fused.hessian.linearity import refuse_nonlinear_use
-from sgdhess_fused.hessian.product import Tensors, float16_product, is_finite, product
+from sgdhess_fused.hessian.passes import Passes
+from sgdhess_fused.hessian.product import Tensors, is_finite
 from sgdhess_fused.torch_private import node_types
 from sgdhess_fused.torch_private.autograd import saved
 from sgdhess_fused.torch_private.engine import is_scalar_node, tensors_retaining_grad
@@ -53,8 +53,11 @@ class HessianTerm(Protocol):
     def owner(self) -> object:
         """The same for all calls on one optimizer."""
 
-    def displacements(self, params: Sequence[Tensor], factor: Tensor) -> Tensors:
+    def displacements(self, params: Sequence[Tensor], factor: Tensor | None) -> Tensors:
         """factor × d, or None where d is zero."""
+
+    def plan(self) -> object:
+        """What ranks that share the parameters must agree on. It reads alike if they do."""
 
     def coefs(self, params: Sequence[Tensor]) -> Sequence[Tensor | float]:
         """Each parameter's c."""
@@ -107,7 +110,12 @@ def check_loss(loss: object) -> None:
         )
 
 
-def corrected_loss(loss: Tensor, term: HessianTerm) -> Tensor:
+def corrected_loss(passes: Passes, term: HessianTerm) -> Tensor:
+    with passes.together(term.plan):
+        return _corrected_loss(passes, term)
+
+
+def _corrected_loss(passes: Passes, term: HessianTerm) -> Tensor:
     frozen = not any(param.requires_grad for param in term.params)
     if frozen or not (term.needs_hvp or term.needs_squared_norm):
 
@@ -115,25 +123,22 @@ def corrected_loss(loss: Tensor, term: HessianTerm) -> Tensor:
             term.record(TermReport())
             return [upstream]
 
-        return CorrectedLoss.apply(term, only_record, loss)
+        return CorrectedLoss.apply(term, only_record, passes.loss)
 
-    graph = Graph([loss])
+    graph, params, has_float16 = passes.graph, passes.used, passes.has_float16
     _refuse_second_correction(graph, term)
-    leaves = set(map(id, graph.leaves))
-    params = [param for param in term.params if id(param) in leaves or param is loss]
     if not params:
         raise RuntimeError(NO_PARAMETER_USED)
-    has_float16 = graph.has_float16 or devices.autocast_dtype(loss.device) == torch.float16
     # Sending c·d through the gradients' graph costs no extra pass, but it has one c for all, gives
     # other leaves and retained gradients a Hessian term too, and cannot be scaled apart from g.
     retained = {tensor.grad_fn for tensor in tensors_retaining_grad()}
-    has_others = len(leaves) > len(params) or bool(retained and retained & set(graph.nodes))
+    has_others = len(graph.leaves) > len(params) or bool(retained and retained & set(graph.nodes))
     needs_own_pass = has_others or has_float16 or term.max_correction is not None
     if not needs_own_pass and (coef := term.common_coef(params)) is not None:
-        return _with_hvp_in_same_pass(graph, params, term, coef)
+        return _with_hvp_in_same_pass(passes, term, coef)
     # A limit needs the values of g, so the loss need not be backpropagated a second time.
-    reuses_grads = term.max_correction is not None and not has_others
-    return _with_hvp_in_own_pass(graph, params, term, has_float16, reuses_grads)
+    reuses_grads = term.max_correction is not None and passes.keeps_gradients and not has_others
+    return _with_hvp_in_own_pass(passes, term, has_float16, reuses_grads)
 
 
 def _refuse_second_correction(graph: Graph, term: HessianTerm) -> None:
@@ -149,59 +154,48 @@ def _owner_of(node: object) -> object:
     return getattr(getattr(node, "term", None), "owner", None)
 
 
-def _with_hvp_in_same_pass(
-    graph: Graph, params: list[Tensor], term: HessianTerm, coef: Tensor | float
-) -> Tensor:
-    (loss,) = graph.outputs
-    grads = differentiable_gradients(graph, params, values=term.needs_squared_norm)
-    report = _report(graph, term, grads, params)
-    varying = [
-        i for i, g in enumerate(grads) if term.needs_hvp and g is not None and g.requires_grad
-    ]
+def _with_hvp_in_same_pass(passes: Passes, term: HessianTerm, coef: Tensor | float) -> Tensor:
+    values, roots, tangents = passes.first(values=term.needs_squared_norm)
+    report, leaves = _report(passes, term, values), passes.leaves
 
     def backward(upstream: Tensor) -> Tensors:
-        _refuse_unequal_factors(upstream, params, term)
+        _refuse_unequal_factors(upstream, leaves, term)
         term.record(report)
         factor = _plain(upstream).to(devices.scalar_dtype(upstream.device))
-        steps = term.displacements([params[i] for i in varying], factor * _on(coef, factor))
-        return [upstream, *steps]
+        return [upstream, *(tangents(factor * _on(coef, factor)) if term.needs_hvp else ())]
 
-    return CorrectedLoss.apply(term, backward, loss, *(grads[i] for i in varying))
+    return CorrectedLoss.apply(term, backward, passes.loss, *(roots if term.needs_hvp else ()))
 
 
 def _with_hvp_in_own_pass(
-    graph: Graph, params: list[Tensor], term: HessianTerm, has_float16: bool, reuses_grads: bool
+    passes: Passes, term: HessianTerm, has_float16: bool, reuses_grads: bool
 ) -> Tensor:
-    (loss,) = graph.outputs
-    registry.prepare(graph, Stage.LOSS)  # so that correct() refuses, and not the backward pass
+    passes.prepare()  # so that correct() refuses, and not the backward pass
+    params = passes.used
 
     # All of it waits for the backward pass, because only then is the loss scale known.
-    def backward(upstream: Tensor) -> Tensors:
-        _refuse_unequal_factors(upstream, params, term)
+    def gradients(upstream: Tensor) -> Tensors:
+        _refuse_unequal_factors(upstream, passes.leaves, term)
         seed = torch.where(upstream == 0, 1, upstream)
         with torch.enable_grad():
             values = term.needs_squared_norm or has_float16 or term.max_correction is not None
-            grads = differentiable_gradients(graph, params, seed, values=values)
-        report = _report(graph, term, grads, params)
+            first = passes.first(seed, values=values)
+        grads = first.values
+        report = _report(passes, term, grads)
         if (squares := report.squared_norm) is not None:
             report = report._replace(squared_norm=squares / _plain(seed).to(squares).square())
 
         hvps: Tensors = [None] * len(params)
         unscale = is_wanted = (_plain(upstream) != 0).float()
-        scale = torch.ones_like(unscale)
         if term.needs_hvp:
-            steps = term.displacements(params, scale)
-            with inner_pass(params):
-                if has_float16 and any(d is not None for d in steps):
-                    hvps, scale = float16_product(grads, params, steps)
-                    unscale = unscale / scale.to(unscale.device)
-                else:
-                    hvps = product(grads, params, steps, retain_graph=True)
+            hvps, scale = passes.second(first, has_float16)
+            if scale is not None:
+                unscale = unscale / scale.to(unscale.device)
             if term.max_correction is not None:
-                size = _plain(seed).to(scale.device, devices.scalar_dtype(scale.device))
-                hvps, limit = limited(
-                    term, params, steps, Scaled(grads, size), Scaled(hvps, size * scale)
-                )
+                size = _plain(seed).to(devices.scalar_dtype(seed.device))
+                hvp_size = size if scale is None else size * scale.to(size)
+                both = Scaled(grads, size), Scaled(hvps, hvp_size)
+                hvps, limit = limited(term, params, passes.directions(), *both, passes.ranks)
                 unscale, report = unscale * _on(limit.factor, unscale), report._replace(limit=limit)
         terms = [
             weighted_product(hvp, coef, unscale)
@@ -214,24 +208,33 @@ def _with_hvp_in_own_pass(
         # With None for a gradient, the loss's nodes do no work but free what they saved.
         return [None, *(_sum(t, g, is_wanted) for t, g in zip(terms, grads, strict=True))]
 
-    return CorrectedLoss.apply(term, backward, loss, *params)
+    def backward(upstream: Tensor) -> Tensors:
+        with passes.together(term.plan):
+            return gradients(upstream)
+
+    return CorrectedLoss.apply(term, backward, passes.loss, *passes.leaves)
 
 
 def limited(
-    term: HessianTerm, params: Sequence[Tensor], steps: Tensors, grads: Scaled, hvps: Scaled
+    term: HessianTerm,
+    params: Sequence[Tensor],
+    directions: Iterable[tuple[Sequence[Tensor], Tensors]],
+    grads: Scaled,
+    hvps: Scaled,
+    ranks: Ranks,
 ) -> tuple[Tensors, Limit]:
-    """The products, ready for the limit's factor. ‖d‖ spans the unused parameters too."""
+    """The products for `params`, ready for the limit's factor.
+
+    `directions` has all of the term's parameters, with d, since ‖d‖ spans the unused ones too.
+    """
     assert term.max_correction is not None
-    used = set(map(id, params))
-    unused = [param for param in term.params if id(param) not in used]
-    one, nothing = torch.ones((), device=params[0].device), [None] * len(unused)
-    limit = limit_term(
-        term.max_correction,
-        [*params, *unused],
-        [coef / term.weight for coef in term.coefs([*params, *unused])],
-        [*steps, *term.displacements(unused, one)],
-        *(each._replace(tensors=[*each.tensors, *nothing]) for each in (grads, hvps)),
-    )
+    g, h = (dict(zip(map(id, params), each.tensors, strict=True)) for each in (grads, hvps))
+    sums = []
+    for some, steps in directions:
+        coefs = [coef / term.weight for coef in term.coefs(some)]
+        found = ([each.get(id(param)) for param in some] for each in (g, h))
+        sums.append(measure(ranks, some, coefs, steps, *found))
+    limit = limit_for(term.max_correction, torch.stack(sums).sum(0), grads.scale, hvps.scale)
     return without_nonfinite(hvps.tensors, limit), limit
 
 
@@ -245,16 +248,17 @@ def _sum(term: Tensor | None, grad: Tensor | None, factor: Tensor) -> Tensor | N
     return term.addcmul_(grad, factor)
 
 
-def _report(graph: Graph, term: HessianTerm, grads: Tensors, params: list[Tensor]) -> TermReport:
-    (loss,) = graph.outputs
-    report = TermReport()
+def _report(passes: Passes, term: HessianTerm, grads: Tensors) -> TermReport:
+    loss, report = passes.loss, TermReport()
     if term.needs_squared_norm:
-        report = TermReport(gradient_squared_norm(grads, params, loss), _scalar_factors(loss))
+        report = TermReport(
+            gradient_squared_norm(grads, passes.leaves, loss), _scalar_factors(loss)
+        )
     if term.needs_hvp and term.max_correction is None:
         computed = [local(g) for g in (loss, *grads) if g is not None and has_value(g)]
         report = report._replace(
             grad_is_finite=is_finite(computed),
-            singular_operators=registry.singular_operators(graph),
+            singular_operators=registry.singular_operators(passes.graph),
         )
     return report
 

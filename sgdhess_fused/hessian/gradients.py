@@ -1,7 +1,7 @@
 """Gradients whose own derivative is exact, or an error that says why it would not be."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -21,17 +21,21 @@ def differentiable_gradients(
     *,
     allow_opaque: bool = False,
     values: bool = True,
+    hooks: Mapping[Tensor, Callable[[Tensor | None], Tensor | None]] | None = None,
 ) -> Gradients:
     """`autograd.grad(loss, params, seed, create_graph=True, allow_unused=True)`, made exact.
 
     Raises RuntimeError, with the remedy, where the result could not be differentiated correctly.
     `allow_opaque` lets through custom Functions that hide their backward, to measure the damage.
     `values=False` saves work, but leaves gradients that are good only for differentiating.
+    `hooks` may replace a parameter's gradient as soon as it is complete.
     """
     graph = loss if isinstance(loss, Graph) else Graph([loss] if isinstance(loss, Tensor) else loss)
     params, skip = list(params), registry.OPAQUE if allow_opaque else ()
     registry.prepare(graph, Stage.LOSS, skip=skip)
-    with autocast_disabled([*graph.outputs, *params]), inner_pass(params):
+    with autocast_disabled([*graph.outputs, *params]), inner_pass(params), ExitStack() as stack:
+        for param, hook in (hooks or {}).items():
+            stack.enter_context(param.register_hook(hook))
         grads = fast_path.gradients(graph, params, seed, values=values)
     registry.prepare(Graph(grads), Stage.GRADIENT, skip=skip)
     return grads
@@ -42,7 +46,7 @@ def has_value(grad: Tensor) -> bool:
     return grad.ndim == 0 or grad.layout != torch.strided or any(grad.stride())
 
 
-@contextlib.contextmanager
+@contextmanager
 def inner_pass(params: Sequence[Tensor]) -> Iterator[None]:
     """For a backward pass of ours, which the user's hooks and retained gradients must not see.
 

@@ -38,9 +38,22 @@ def limit_term(
     hvps: Scaled,
 ) -> Limit:
     """The norms span all ranks that share `params`. It does not wait for the device."""
-    ranks, device = Ranks(params), params[0].device
+    sums = measure(Ranks(params), params, coefs, steps, grads.tensors, hvps.tensors)
+    return limit_for(max_correction, sums, grads.scale, hvps.scale)
+
+
+def measure(
+    ranks: Ranks,
+    params: Sequence[Tensor],
+    coefs: Sequence[Tensor | float],
+    steps: Tensors,
+    grads: Tensors,
+    hvps: Tensors,
+) -> Tensor:
+    """‖g‖², ‖c·h‖², ‖d‖² and dᵀh, over `ranks`."""
+    device = params[0].device
     zero = torch.zeros((), dtype=scalar_dtype(device), device=device)
-    g, h, d = (_shards(each, params) for each in (grads.tensors, hvps.tensors, steps))
+    g, h, d = (_shards(each, params) for each in (grads, hvps, steps))
     dots = [zero if a is None or b is None else _dot(a, b) for a, b in zip(d, h, strict=True)]
     weights = _stacked(coefs, zero)
     terms = torch.where(weights == 0, 0, weights * _norms(h, zero))
@@ -49,8 +62,12 @@ def limit_term(
     if ranks.size > 1:
         parts /= _stacked([ranks.replicas(param) for param in params], zero)
     ranks.sum_(sums := parts.sum(1))
+    return sums
 
-    grad_scale, hvp_scale = (zero + (1 if s is None else s.to(zero)) for _, s in (grads, hvps))
+
+def limit_for(max_correction: float, sums: Tensor, *scales: Tensor | None) -> Limit:
+    """From what `measure` gave for a g and an h that are too large by their `scales`."""
+    grad_scale, hvp_scale = (sums.new_ones(()) if s is None else s.to(sums) for s in scales)
     grad_norm, term_norm = sums[0].sqrt() / abs(grad_scale), sums[1].sqrt() / abs(hvp_scale)
     ratio = torch.where(term_norm == 0, 0, term_norm / grad_norm)
     factor = torch.where(ratio > max_correction, max_correction / ratio, 1)

@@ -1,7 +1,7 @@
 """H·d from gradients that kept their graph."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -27,22 +27,28 @@ def product(
     grads: Tensors, params: Sequence[Tensor], directions: Tensors, *, retain_graph: bool
 ) -> list[Tensor | None]:
     """Σ_j ∂grads[j]/∂params[i] · directions[j] for each i, or None where that is zero."""
-    hvps: list[Tensor | None] = [None] * len(params)
+    wanted = [None if g is None else param for g, param in zip(grads, params, strict=True)]
+    return vjp(grads, wanted, directions, retain_graph=retain_graph)
+
+
+def vjp(
+    outputs: Tensors, inputs: Tensors, seeds: Tensors, *, retain_graph: bool = False
+) -> list[Tensor | None]:
+    """`autograd.grad` of those that take part. The other inputs get None."""
     pairs = [
-        (g, d.to(g.dtype))
-        for g, d in zip(grads, directions, strict=True)
-        if g is not None and d is not None and g.requires_grad
+        (output, seed.to(output.dtype))
+        for output, seed in zip(outputs, seeds, strict=True)
+        if output is not None and seed is not None and output.requires_grad
     ]
-    wanted = [i for i, g in enumerate(grads) if g is not None and params[i].requires_grad]
-    if pairs and wanted:
-        outputs, tangents = zip(*pairs, strict=True)
-        with autocast_disabled(outputs):
-            found = torch.autograd.grad(
-                outputs, [params[i] for i in wanted], tangents, retain_graph, allow_unused=True
-            )
-        for i, hvp in zip(wanted, found, strict=True):
-            hvps[i] = hvp
-    return hvps
+    wanted = {i: t for i, t in enumerate(inputs) if t is not None and t.requires_grad}
+    if not (pairs and wanted):
+        return [None] * len(inputs)
+    roots, tangents = zip(*pairs, strict=True)
+    with autocast_disabled([*roots, *wanted.values()]):
+        found = torch.autograd.grad(
+            roots, list(wanted.values()), tangents, retain_graph, allow_unused=True
+        )
+    return list(map(dict(zip(wanted, found, strict=True)).get, range(len(inputs))))
 
 
 def largest_magnitude(tensors: Tensors) -> Tensor:
@@ -71,7 +77,7 @@ def drop_in_product(
     params: Sequence[Tensor],
     directions: Tensors,
     loss_scale: Tensor | None,
-) -> tuple[list[Tensor | None], Tensor | None]:
+) -> tuple[Tensors, Tensor | None]:
     """H·d through the `drop_in_graph` of `grads`, and how many times too large it is."""
     if all(d is None for d in directions):
         return [None] * len(params), None
@@ -94,17 +100,27 @@ def drop_in_product(
 
 def float16_product(
     grads: Tensors, params: Sequence[Tensor], directions: Tensors
-) -> tuple[list[Tensor | None], Tensor]:
-    """factor × H·d through a graph that has fp16 in it, and the factor.
+) -> tuple[Tensors, Tensor]:
+    """factor × H·d through a graph that has fp16 in it, and the factor."""
+    can_wait = devices.can_wait_for(params[0].device)
+    return retried(
+        lambda factor: product(grads, params, scaled(directions, factor), retain_graph=True),
+        float16_scale(directions),
+        lambda hvps: can_wait and not is_finite(hvps) and bool(is_finite(grads)),
+    )
+
+
+def retried(
+    product_for: Callable[[Tensor], Tensors], factor: Tensor, must_retry: Callable[[Tensors], bool]
+) -> tuple[Tensors, Tensor]:
+    """The product for `factor` or a smaller one, and that factor.
 
     An activation's change along d can overflow whatever the loss scale is, and a skipped step keeps
     d. So GradScaler could never recover: wait for the result here, and retry with a smaller d.
     """
-    factor = float16_scale(directions)
-    can_wait = devices.can_wait_for(params[0].device)
-    for retries_left in reversed(range(RETRIES + 1 if can_wait else 1)):
-        hvps = product(grads, params, scaled(directions, factor), retain_graph=True)
-        if not retries_left or is_finite(hvps) or not is_finite(grads):
+    for retries_left in reversed(range(RETRIES + 1)):
+        hvps = product_for(factor)
+        if not retries_left or not must_retry(hvps):
             break
         factor = factor * RETRY_FACTOR
     return hvps, factor

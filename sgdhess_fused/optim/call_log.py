@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from sgdhess_fused import devices
 from sgdhess_fused.distributed.dtensor import local
+from sgdhess_fused.distributed.fsdp import groups_holding, has_unreduced_gradients, leaves
 from sgdhess_fused.hessian.corrected_loss import TermReport
 from sgdhess_fused.torch_private.autograd import version
 from sgdhess_fused.torch_private.engine import last_in_this_backward, this_backward
@@ -68,7 +69,7 @@ class CallLog:
         self._follow_this_backward(params)
         self._unfinished.add(this_backward())
 
-    def check_gradients(self) -> bool:
+    def check_gradients(self, params: Sequence[Tensor]) -> bool:
         """Whether any call's term is in `.grad`. Raise if part of one is missing."""
         if self._were_replaced():
             self._forget_arrivals()
@@ -82,6 +83,11 @@ class CallLog:
                 "A loss that correct() returned was never backpropagated, so .grad lacks its "
                 "Hessian term. Call backward() on the result: optimizer.correct(loss).backward(). "
                 "To drop a batch call optimizer.zero_grad(), and evaluate under torch.no_grad()."
+            )
+        if self.arrived and has_unreduced_gradients(params):
+            raise RuntimeError(
+                "FSDP2 has not reduced this step's gradients, and would add them to the next "
+                "step's. Call set_requires_gradient_sync(True) before the last backward pass."
             )
         return bool(self.arrived)
 
@@ -109,7 +115,10 @@ class CallLog:
 
         while self._hooks:
             self._hooks.pop().remove()
-        self._hooks = [param.register_hook(before_accumulating) for param, _ in self._witnesses]
+        witnesses = [param for param, _ in self._witnesses]
+        whole = leaves(groups_holding(witnesses))  # under FSDP2, autograd sees only these
+        hooked = [whole.get(id(param), param) for param in witnesses]
+        self._hooks = [t.register_hook(before_accumulating) for t in hooked if t.requires_grad]
 
     def _notice_dropped(self, params: Sequence[Tensor]) -> None:
         if not (self.arrived or self._unfinished):
@@ -118,7 +127,7 @@ class CallLog:
             is_dropped = _are_zero([p.grad for p in params if p.grad is not None])
         else:
             is_dropped = all(p.grad is None for p in params) or self._were_replaced()
-        if is_dropped or self._were_zeroed():
+        if (is_dropped or self._were_zeroed()) and not has_unreduced_gradients(params):
             self._forget_arrivals()
 
     def _were_replaced(self) -> bool:

@@ -55,6 +55,9 @@ class RuleInputs:
     ) -> list[Tensor | None]:
         return displacement.displacements(self._rule, self._state, params, self._backend, factor)
 
+    def stepped(self, params: Sequence[Tensor]) -> list[int]:
+        return [place for place, _ in displacement.stepped(self._rule, self._state, params)]
+
     def any_moved(self, params: Sequence[Tensor]) -> bool:
         return displacement.any_moved(self._rule, self._state, params)
 

@@ -16,6 +16,7 @@ from sgdhess_fused.distributed.dtensor import local
 from sgdhess_fused.hessian import function_hooks, probes
 from sgdhess_fused.hessian.corrected_loss import HessianTerm, TermReport, check_loss, corrected_loss
 from sgdhess_fused.hessian.derivatives.registry import singular_operators
+from sgdhess_fused.hessian.fsdp import passes_for
 from sgdhess_fused.hessian.gradients import drop_in_graph
 from sgdhess_fused.hessian.limit import Limit, Scaled, limit_term, without_nonfinite
 from sgdhess_fused.hessian.product import Tensors, drop_in_product, is_finite
@@ -46,6 +47,9 @@ class CorrectionInputs(Protocol):
 
     def displacements(self, params: Sequence[Tensor], factor: Tensor | None = None) -> Tensors:
         """factor × d as new tensors, or None where there has been no step."""
+
+    def stepped(self, params: Sequence[Tensor]) -> list[int]:
+        """The places of those for which `displacements` gives a tensor."""
 
     def any_moved(self, params: Sequence[Tensor]) -> bool:
         """Whether any d is not zero. It may wait for the device."""
@@ -87,8 +91,12 @@ class Corrector:
         if not (torch.is_grad_enabled() and loss.requires_grad):
             number("weight", weight)
             return loss
+
+        def build(term: HessianTerm) -> Tensor:
+            return corrected_loss(passes_for(loss, term.params, term.displacements), term)
+
         with profiler_range("correct"):
-            return self.correct_by(lambda term: corrected_loss(loss, term), weight, inputs, loss)
+            return self.correct_by(build, weight, inputs, loss)
 
     def correct_by(
         self,
@@ -117,7 +125,6 @@ class Corrector:
         given: Tensors | None = None,
         lookahead: bool = False,
         skip_nonfinite: bool = False,
-        may_be_state_init: bool = False,
         scaler: Scaler | None = None,
     ) -> StepTerm:
         """Find this step's Hessian term, or raise. Nothing changes but the gradients' graph.
@@ -126,7 +133,6 @@ class Corrector:
             has_graph: some of `grads` require a gradient.
             given: the H·d that the user supplied, if any.
             skip_nonfinite: the optimizer skips a step that has inf or NaN in it.
-            may_be_state_init: this may be torch.distributed.checkpoint's step to make state.
             scaler: what a GradScaler has handed to `step`. It too skips such a step.
         """
         self._guard.raise_if_one_was_skipped()
@@ -134,7 +140,7 @@ class Corrector:
         source = hvp_source.identify(self.log.has_calls, lookahead, is_given, has_graph)
         is_guarded = not skip_nonfinite and scaler is None and inputs.max_correction is None
         if source is HvpSource.CORRECTED_LOSS:
-            if self.log.check_gradients():
+            if self.log.check_gradients(inputs.params):
                 return self._term_in_grads(inputs, grads, scaler, is_guarded)
             source = hvp_source.identify(False, lookahead, is_given, has_graph)
         if source is HvpSource.GIVEN:
@@ -142,8 +148,6 @@ class Corrector:
         if source is HvpSource.LOOKAHEAD or not inputs.needs_hvp:
             return StepTerm(source)
         params = inputs.params
-        if not may_be_state_init:
-            wrappers.check_term_from_backward(params)
         if source is HvpSource.DROP_IN:
             term = self._drop_in_term(inputs, grads, scaler, is_guarded)
             return _limited(term, inputs, grads, scaler)
@@ -269,9 +273,15 @@ class _Call:
         self._ticket = ticket
         self._inputs, self._options, self._step = inputs, inputs.options(), corrector.steps
 
-    def displacements(self, params: Sequence[Tensor], factor: Tensor) -> Tensors:
+    def displacements(self, params: Sequence[Tensor], factor: Tensor | None) -> Tensors:
         with profiler_range("directions"):
             return self._inputs.displacements(params, factor)
+
+    def plan(self) -> object:
+        inputs, params = self._inputs, self.params
+        coefs = [None if isinstance(coef, Tensor) else coef for coef in inputs.coefs(params)]
+        needs = self.needs_hvp, self.needs_squared_norm
+        return self.weight, needs, self.max_correction, coefs, inputs.stepped(params)
 
     def coefs(self, params: Sequence[Tensor]) -> list[Tensor | float]:
         return [self.weight * coef for coef in self._inputs.coefs(params)]

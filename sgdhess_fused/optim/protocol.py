@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from sgdhess_fused.distributed import wrappers
+from sgdhess_fused.distributed.fsdp import drop_gathered_copies
 from sgdhess_fused.optim import checkpoints, options
 from sgdhess_fused.optim.checkpoint_names import by_name
 from sgdhess_fused.optim.correction_inputs import InStep, RuleInputs
 from sgdhess_fused.optim.corrector import Corrector, StepTerm
 from sgdhess_fused.optim.hvp_source import HvpSource
 from sgdhess_fused.torch_private.autograd import version
-from sgdhess_fused.torch_private.distributed import drop_gathered_copies
 from sgdhess_fused.torch_private.optim import GradScalerSupport, Scaler, disable_dynamo
 from sgdhess_fused.update import atomic, backends, checks, cuda_graphs, lookahead
 from sgdhess_fused.update.displacement import displacements
@@ -279,7 +279,6 @@ class CorrectedOptimizer(GradScalerSupport, torch.optim.Optimizer):
             has_graph=has_graph,
             given=given,
             lookahead=self._looks_ahead,
-            may_be_state_init=may_be_state_init,
             skip_nonfinite=skip_nonfinite,
             scaler=scaler,
         )

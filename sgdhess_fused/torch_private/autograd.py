@@ -94,6 +94,15 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Make the object `tensor` stand for `other`, graph and all, for everything that holds it.
+
+    `other` is spent. Hooks stay with the old graph.
+    """
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor._backward_hooks = None  # or a new hook would join the old graph's
+
+
 @contextlib.contextmanager
 def gradient_hooks_muted(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Keep what `Tensor.register_hook` attached from running."""

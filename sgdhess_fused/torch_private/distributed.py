@@ -3,8 +3,6 @@
 tests/torch_private/test_private_distributed.py pins each item.
 """
 
-import sys
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,28 +18,6 @@ def is_fsdp1_parameter(param: Tensor) -> bool:
 def is_disguised_shard(param: Tensor) -> bool:
     """Whether `param` is a DTensor's local part, made plain so that DDP can hold it."""
     return hasattr(param, "_st_info")
-
-
-def fsdp2_parameters() -> Iterator[Tensor]:
-    """The sharded parameters of every live `fully_shard` module, even while it is unsharded."""
-    return (param.sharded_param for group in _fsdp2_groups() for param in group.fsdp_params)
-
-
-def drop_gathered_copies(params: Iterable[Tensor]) -> None:
-    """After a forward pass with no backward, FSDP2 keeps whole weights and would use them again."""
-    ours = set(map(id, params))
-    for group in _fsdp2_groups():
-        if any(id(param.sharded_param) in ours for param in group.fsdp_params):
-            group.reshard()
-
-
-def _fsdp2_groups() -> Iterator[Any]:
-    states = sys.modules.get("torch.distributed._composable_state")
-    for reference in list(states._module_state_mapping.values()) if states else ():
-        state = reference()
-        # torch 2.11 has one group for each module, and 2.13 a list.
-        groups = getattr(state, "_fsdp_param_groups", None)
-        yield from filter(None, groups or [getattr(state, "_fsdp_param_group", None)])
 
 
 def delays_all_reduce(wrapper: Any) -> bool:

@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,16 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 def last_in_this_backward(callback: Callable[[], None]) -> None:
     """Likewise, and after the callbacks that the rest of the pass will add, such as DDP's."""
     after_this_backward(lambda: after_this_backward(callback))
+
+
+def wanted_gradients(node: Any) -> list[bool]:
+    """For each tensor that a Function was given: `needs_input_grad`, for this pass alone."""
+    return [
+        # torch raises if it is asked about a leaf that `autograd.grad` is to return.
+        earlier is not None
+        and (hasattr(earlier, "variable") or torch._C._will_engine_execute_node(earlier))
+        for earlier, _ in node.next_functions
+    ]
 
 
 def backward_roots() -> list[Node]:

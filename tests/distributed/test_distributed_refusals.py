@@ -31,7 +31,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from sgdhess_fused import NormalizedSGDHess, SGDHess, shard
 
-TO_SHARD = r"sgdhess_fused\.shard\(model\).*lookahead=True"
+TO_SHARD = r"fully_shard.*correct\(loss\).*lookahead=True"
 TO_CORRECT = r"DistributedDataParallel.*optimizer\.correct\(loss\)"
 
 
@@ -125,22 +125,17 @@ def test_fsdp1(lookahead, use_orig_params):
             one_step(model, early, plain if lookahead else corrected)
 
 
-@pytest.mark.parametrize("backward", [corrected, drop_in, plain])
+@pytest.mark.parametrize("backward", [drop_in, plain])
 @pytest.mark.parametrize("whole_model", [True, False])
 @on_ranks(2)
-def test_fsdp2_without_lookahead(backward, whole_model):
+def test_fsdp2_takes_no_term_from_backward(backward, whole_model):
     model = network()
     fully_shard(model if whole_model else model[0], mesh=mesh())
-    with refused(model, f"FSDP2.*{TO_SHARD}"):
-        one_step(model, SGDHess(model.parameters()), backward)
-
-
-@on_ranks(2)
-def test_fsdp2_between_the_loss_and_the_parameters():
-    model = network()
-    fully_shard(model[3].requires_grad_(False), mesh=mesh())
-    with refused(model, f"FSDP2.*{TO_SHARD}"):
-        one_step(model, SGDHess(model[0].parameters()))
+    opt = SGDHess(model.parameters())
+    one_step(model, opt)
+    opt.zero_grad()
+    with refused(model, TO_SHARD):
+        one_step(model, opt, backward)
 
 
 @on_ranks(4)

@@ -11,7 +11,6 @@ from ranked_training import (
     every_rule,
     network,
     plain,
-    refused,
     train,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -82,13 +81,6 @@ def test_fsdp2_with_lookahead(place, rule):
     moved = run(model, place, rule, lookahead=True)
     assert_near(moved, run(network().to(place), place, rule, lookahead=True))
     assert is_sharded(model)
-
-
-def test_fsdp2_refuses_correct(place):
-    model = fsdp2(network().to(place), place)
-    optimizer = RULES["adam"](model.parameters())
-    with refused(model, r"FSDP2.*sgdhess_fused\.shard\(model\).*lookahead=True"):
-        optimizer.correct(model(batches()[0][0].to(place)).square().mean())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Runs tests in real processes, joined by gloo on loopback.
+"""Runs tests in real processes, joined by gloo on loopback, or by NCCL.
 
 Starting them costs more than any test, so they are forked from one that has done the imports and
 then serve test after test. A failure may leave them mid-collective, so it ends them.
@@ -9,6 +9,7 @@ import datetime
 import functools
 import gc
 import importlib
+import inspect
 import multiprocessing
 import os
 import tempfile
@@ -50,24 +51,48 @@ def on_ranks(size):
     return decorate
 
 
+def on_ranks_and_gpus(size, least=1):
+    """Likewise, and again on as many GPUs as there are, from `least` to `size`."""
+    count = min(size, torch.cuda.device_count())
+    too_few = pytest.mark.skipif(0 < count < least, reason=f"needs {least} GPUs")
+    kinds = ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, too_few])]
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(joined_by, **arguments):
+            _run((size if joined_by == "gloo" else count, joined_by), body, arguments)
+
+        extra = inspect.Parameter("joined_by", inspect.Parameter.KEYWORD_ONLY)
+        test.__signature__ = inspect.Signature(
+            [*inspect.signature(body).parameters.values(), extra]
+        )
+        return pytest.mark.parametrize("joined_by", kinds)(test)
+
+    return decorate
+
+
 def run(size, function, **arguments):
     """Each rank's result of a module-level function."""
-    if size not in _worlds:
-        _worlds[size] = _World(size)
+    return _run((size, "gloo"), function, arguments)
+
+
+def _run(world, function, arguments):
+    if world not in _worlds:
+        _worlds[world] = _World(*world)
     try:
-        return _worlds[size].run(function, arguments)
+        return _worlds[world].run(function, arguments)
     except BaseException:
-        _worlds.pop(size).close()
+        _worlds.pop(world).close()
         raise
 
 
 class _World:
-    def __init__(self, size):
+    def __init__(self, size, backend):
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            arguments = (theirs, rank, size, self.folder.name)
+            arguments = (theirs, backend, rank, size, self.folder.name)
             self.processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()
@@ -94,14 +119,16 @@ class _World:
         self.folder.cleanup()
 
 
-def _serve(pipe, rank, size, folder):
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+def _serve(pipe, backend, rank, size, folder):
+    os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
     warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")
     torch.set_num_threads(1)
     gc.freeze()  # or every collection would visit all of torch
     # Groups that a mesh or a test makes later take this default.
     dist.distributed_c10d.default_pg_timeout = COLLECTIVE_TIMEOUT
-    dist.init_process_group("gloo", f"file://{folder}/store", COLLECTIVE_TIMEOUT, size, rank)
+    dist.init_process_group(backend, f"file://{folder}/store", COLLECTIVE_TIMEOUT, size, rank)
     while True:
         module, name, arguments = pipe.recv()
         try:

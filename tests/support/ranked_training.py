@@ -25,10 +25,14 @@ RULES = {
 every_rule = pytest.mark.parametrize("rule", RULES)
 
 
+def place():
+    return "cuda" if dist.is_initialized() and dist.get_backend() == "nccl" else "cpu"
+
+
 @functools.cache
 def mesh(*shape):
     shape = shape or (dist.get_world_size(),)
-    return init_device_mesh("cpu", shape, mesh_dim_names=("data", "model")[-len(shape) :])
+    return init_device_mesh(place(), shape, mesh_dim_names=("data", "model")[-len(shape) :])
 
 
 def network(dtype=torch.float64):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -12,7 +12,6 @@ from torch.distributed.tensor.parallel.ddp import _localize_dtensor
 from torch.nn.modules._functions import SyncBatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private import distributed as private
 from sgdhess_fused.torch_private import node_types
 from sgdhess_fused.torch_private.autograd import node_type, saved, signed
@@ -44,26 +43,6 @@ def test_fsdp1_marks_its_parameters(mesh, use_orig_params):
     assert not private.is_fsdp1_parameter(model.weight)
     model = FullyShardedDataParallel(model, device_id=cpu, use_orig_params=use_orig_params)
     assert set(map(private.is_fsdp1_parameter, model.parameters())) == {True}
-
-
-@pytest.mark.filterwarnings("ignore:FSDP2")
-def test_fsdp2_lists_its_parameters_and_leaves_a_node(mesh):
-    model = fully_shard(nn.Linear(2, 2), mesh=mesh)
-    sharded = set(map(id, model.parameters()))
-    output = model(torch.ones(2, requires_grad=True))
-    assert sharded <= set(map(id, private.fsdp2_parameters()))
-    assert Graph([output]).of_type(node_types.FSDP2)
-
-
-def test_fsdp2_gathers_again_once_its_copies_are_dropped(mesh):
-    model = fully_shard(nn.Linear(1, 1, bias=False), mesh=mesh)
-    (weight,) = model.parameters()
-    with torch.no_grad():
-        model(torch.ones(1))
-        private.drop_gathered_copies([weight])
-        assert model.weight is weight
-        weight.fill_(3)
-        assert model(torch.ones(1)) == 3
 
 
 def test_shards_made_plain_for_ddp_are_marked(mesh):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sgdhess_fused.distributed.agreement import use_one_autograd_thread
 from sgdhess_fused.distributed.dtensor import is_sharded
 from sgdhess_fused.distributed.shard import lockstep
 from sgdhess_fused.distributed.shard.collectives import gather
@@ -74,6 +75,7 @@ def start_gathering(module: nn.Module, path: str) -> None:
 def _enter(module: nn.Module, args: Any) -> None:
     if not _running.calls:
         _refuse_unsharded(module)
+        use_one_autograd_thread()
     _running.calls.append(_Call(module))
 
 

@@ -3,19 +3,27 @@
 torch's checkpoint recomputes a block for the first backward, whose graph then keeps all that was
 recomputed. Here the first backward is itself a checkpoint: it keeps only the block's arguments and
 incoming gradients, and its own backward recomputes both the forward and the gradient.
+
+That backward gives part of the weights' gradient long before the block's own gives the rest. Under
+FSDP2 the part would wait, whole, to be reduced, so there it is left to the block's backward.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from sgdhess_fused.devices import autocast_disabled
 from sgdhess_fused.hessian.checkpoint.replay import Replay, TensorTree
+from sgdhess_fused.hessian.checkpoint.side_outputs import can_be_replaced
 from sgdhess_fused.hessian.derivatives.entries import Gradients, refuse_third_derivative
+from sgdhess_fused.hessian.fsdp import set_aside
 from sgdhess_fused.hessian.gradients import differentiable_gradients
+from sgdhess_fused.hessian.product import Tensors, vjp
+from sgdhess_fused.torch_private import fsdp
+from sgdhess_fused.torch_private.autograd import become
+from sgdhess_fused.torch_private.engine import this_backward
 
 Result = TypeVar("Result")
 
@@ -25,7 +33,8 @@ def checkpoint(module: Callable[..., Result], /, *args: Any, **kwargs: Any) -> R
 
     Unlike torch's checkpoint, it saves memory in an exact step, where the module runs four times.
     Each run sees the same random numbers, autocast state and buffers as the first, and leaves
-    buffers such as BatchNorm's statistics alone.
+    buffers such as BatchNorm's statistics alone. Tensors that leave it in other ways than as its
+    result, such as a router's logits that a hook collects, keep their gradients too.
 
     Args:
         module: a module or any other callable.
@@ -33,9 +42,9 @@ def checkpoint(module: Callable[..., Result], /, *args: Any, **kwargs: Any) -> R
             the result.
 
     Raises:
-        RuntimeError: the module changes an argument in place, is under FSDP, or uses a tensor that
-            needs a gradient and came in another way. The backward pass raises if such a tensor left
-            another way, or if a later run differs from the first.
+        RuntimeError: the module changes an argument in place, or uses a tensor that needs a
+            gradient and came in another way. The backward pass raises if a later run differs from
+            the first.
 
     Example:
         >>> block, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
@@ -47,66 +56,108 @@ def checkpoint(module: Callable[..., Result], /, *args: Any, **kwargs: Any) -> R
     arguments, inputs = TensorTree.split((args, kwargs))
     replay = Replay(module, arguments)
     result, outputs = replay.record(inputs)
-    if any(output.requires_grad for output in outputs):
-        attached = iter(_Block.apply(replay, _differentiable(outputs), *inputs, *replay.params))
-        outputs = [next(attached) if output.requires_grad else output for output in outputs]
-    return result.fill(outputs)
+    # One place for each tensor, though it may be returned twice.
+    places = list({id(t): place for place, t in enumerate(outputs) if t.requires_grad}.values())
+    if places:
+        began, ended = replay.fsdp_states()  # they hooked the recorded graph, which is dropped
+        for state in began:
+            inputs = list(fsdp.hook_inputs(state, inputs))
+        originals = [outputs[place] for place in places]
+        *attached, _ = _Block.apply(_Call(replay, places), originals, *inputs, *replay.params)
+        replaced = {id(t): _put_in_place(t, u) for t, u in zip(originals, attached, strict=True)}
+        outputs = [replaced.get(id(output), output) for output in outputs]
+        for state in ended:
+            fsdp.hook_outputs(state, replaced.values())
+    return result.fill(outputs[: len(result)])
+
+
+def _put_in_place(original: Tensor, attached: Tensor) -> Tensor:
+    """A hook may be holding `original`."""
+    if not can_be_replaced(original):
+        return attached
+    become(original, attached)
+    return original
+
+
+class _Pending(NamedTuple):
+    """What a block's gradient has left for the block's backward to do."""
+
+    backward: int | None  # the pass
+    output_grads: list[Tensor | None]
+    tangents: Callable[[], Tensors]
 
 
 class _Block(torch.autograd.Function):
     """Attaches a block's outputs to its sources: its tensor arguments, then its parameters."""
 
     @staticmethod
-    def forward(ctx: Any, replay: Replay, outputs: list[Tensor], *sources: Tensor) -> Gradients:
-        ctx.replay = replay
+    def forward(ctx: Any, call: "_Call", outputs: list[Tensor], *sources: Tensor) -> Gradients:
+        ctx.call = call
         ctx.save_for_backward(*sources)
         ctx.set_materialize_grads(False)
-        return *(output.detach() for output in outputs), _float16_marker(replay)
+        return *(output.detach() for output in outputs), _float16_marker(call.replay)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Gradients:
-        sources, output_grads = ctx.saved_tensors, incoming[:-1]
-        if all(grad is None for grad in output_grads):
+        call, sources, output_grads = ctx.call, ctx.saved_tensors, incoming[:-1]
+        pending = [each for each in call.pending if each.backward == this_backward()]
+        call.pending.clear()
+        if not pending and all(grad is None for grad in output_grads):
             return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled():
-            grads = _BlockGradient.apply(ctx.replay, len(sources), *sources, *output_grads)[:-1]
-        else:
-            inputs = _detached_inputs(ctx.replay, sources)
-            with ctx.replay.again(inputs) as outputs:
-                leaves = [*inputs, *ctx.replay.params]
-                grads = _vjp(_differentiable(outputs), leaves, output_grads, _plain_gradients)
-        return None, None, *grads
+            grads = _BlockGradient.apply(call, len(sources), *sources, *output_grads)[:-1]
+            return None, None, *grads
+        with call.again(sources) as (outputs, leaves):
+            roots, seeds = _taking_part(outputs, output_grads)
+            for each in pending:
+                roots += _gradients(outputs, leaves, each.output_grads, values=False)
+                seeds += each.tangents()
+            return None, None, *vjp(roots, leaves, seeds)
 
 
 class _BlockGradient(torch.autograd.Function):
     """Maps a block's sources and its outputs' gradients to the sources' gradients."""
 
     @staticmethod
-    def forward(ctx: Any, replay: Replay, source_count: int, *tensors: Any) -> Gradients:
-        ctx.replay, ctx.source_count = replay, source_count
+    def forward(ctx: Any, call: "_Call", source_count: int, *tensors: Any) -> Gradients:
+        ctx.call, ctx.source_count = call, source_count
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        inputs = _detached_inputs(replay, tensors[:source_count])
-        output_grads = _detached(tensors[source_count:])
         # The graph is dropped at once. It is built so that what cannot be differentiated is
         # refused now, and not halfway through accumulating gradients.
-        with replay.again(inputs) as outputs:
-            leaves = [*inputs, *replay.params]
-            grads = _vjp(_differentiable(outputs), leaves, output_grads, differentiable_gradients)
-        return *(None if g is None else g.detach() for g in grads), _float16_marker(replay)
+        with call.again(tensors[:source_count]) as (outputs, leaves):
+            grads = _gradients(outputs, leaves, _detached(tensors[source_count:]), values=True)
+        return *(None if g is None else g.detach() for g in grads), _float16_marker(call.replay)
 
     @staticmethod
-    def backward(ctx: Any, *tangents: Tensor | None) -> Gradients:
+    def backward(ctx: Any, *incoming: Tensor | None) -> Gradients:
+        call, tensors, tangents = ctx.call, ctx.saved_tensors, incoming[:-1]
+        if all(tangent is None for tangent in tangents):
+            return (None,) * len(ctx.needs_input_grad)
         refuse_third_derivative("A checkpointed module", "Call the module directly")
-        tensors = ctx.saved_tensors
-        inputs = _detached_inputs(ctx.replay, tensors[: ctx.source_count])
         output_grads = _detached(tensors[ctx.source_count :])
-        with ctx.replay.again(inputs) as outputs:
-            leaves = [*inputs, *ctx.replay.params]
-            graph_only = functools.partial(differentiable_gradients, values=False)
-            grads = _vjp(_differentiable(outputs), leaves, output_grads, graph_only)
-            products = _vjp(grads, [*leaves, *output_grads], tangents[:-1], _plain_gradients)
-        return None, None, *products
+        if later := set_aside(tangents):
+            constants = [None if grad is None else grad.detach() for grad in output_grads]
+            call.pending.append(_Pending(this_backward(), constants, later))
+        with call.again(tensors[: ctx.source_count]) as (outputs, leaves):
+            grads = _gradients(outputs, leaves, output_grads, values=False)
+            wanted = [None] * len(leaves) if later else leaves
+            return None, None, *vjp(grads, [*wanted, *output_grads], tangents)
+
+
+class _Call:
+    """What the nodes of one call share. `places` are those of the outputs that have gradients."""
+
+    def __init__(self, replay: Replay, places: list[int]) -> None:
+        self.replay, self._places = replay, places
+        self.pending: list[_Pending] = []
+
+    @contextlib.contextmanager
+    def again(self, sources: Sequence[Tensor]) -> Iterator[tuple[Tensors, list[Tensor]]]:
+        """Those outputs, and the leaves that stand for `sources` in their graph."""
+        inputs = _detached(sources[: len(sources) - len(self.replay.params)])
+        with self.replay.again(inputs) as outputs:
+            yield [outputs[place] for place in self._places], [*inputs, *self.replay.params]
 
 
 def _float16_marker(replay: Replay) -> Tensor | None:
@@ -114,35 +165,27 @@ def _float16_marker(replay: Replay) -> Tensor | None:
     return torch.empty(0, dtype=torch.float16) if replay.uses_float16 else None
 
 
-def _vjp(
-    outputs: Sequence[Tensor | None],
-    leaves: Sequence[Tensor | None],
-    seeds: Sequence[Tensor | None],
-    gradients: Callable[[list[Tensor], list[Tensor], list[Tensor]], Gradients],
+def _taking_part(outputs: Tensors, seeds: Tensors) -> tuple[list[Any], list[Any]]:
+    pairs = [pair for pair in zip(outputs, seeds, strict=True) if pair[1] is not None]
+    if any(output is None for output, _ in pairs):
+        raise RuntimeError(
+            "The loss uses a side output of a checkpointed module, which took other steps when it "
+            "was run again. Keep its hooks and flags until the backward pass, or return the tensor."
+        )
+    return [output for output, _ in pairs], [seed for _, seed in pairs]
+
+
+def _gradients(
+    outputs: Tensors, leaves: list[Tensor], seeds: Tensors, *, values: bool
 ) -> Gradients:
-    """Call `gradients` on the outputs and leaves that take part; the other leaves get None."""
-    pairs = [
-        (output, seed)
-        for output, seed in zip(outputs, seeds, strict=True)
-        if output is not None and output.requires_grad and seed is not None
-    ]
-    if not pairs:
-        return (None,) * len(leaves)
-    grads = iter(gradients([o for o, _ in pairs], _differentiable(leaves), [s for _, s in pairs]))
-    return tuple(next(grads) if t is not None and t.requires_grad else None for t in leaves)
-
-
-def _plain_gradients(outputs: list[Tensor], leaves: list[Tensor], seeds: list[Tensor]) -> Gradients:
-    with autocast_disabled([*outputs, *leaves]):
-        return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+    """`differentiable_gradients`, with None for the leaves that need none."""
+    outputs, seeds = _taking_part(outputs, seeds)
+    grads = iter(differentiable_gradients(outputs, _differentiable(leaves), seeds, values=values))
+    return tuple(next(grads) if leaf.requires_grad else None for leaf in leaves)
 
 
 def _differentiable(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
-
-
-def _detached_inputs(replay: Replay, sources: Sequence[Tensor]) -> list[Tensor]:
-    return _detached(sources[: len(sources) - len(replay.params)])
 
 
 def _detached(tensors: Sequence[Tensor | None]) -> list[Any]:

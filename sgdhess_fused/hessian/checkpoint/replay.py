@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -12,8 +12,10 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.nn.attention import sdpa_kernel
 
 from sgdhess_fused.hessian import context, forward_state
+from sgdhess_fused.hessian.checkpoint.side_outputs import Tally, retire
 from sgdhess_fused.hessian.derivatives.graph import Graph
-from sgdhess_fused.torch_private import node_types
+from sgdhess_fused.hessian.fsdp import note_replay
+from sgdhess_fused.torch_private import fsdp, node_types
 from sgdhess_fused.torch_private.autograd import (
     gradient_hooks_muted,
     leaf_of,
@@ -43,6 +45,9 @@ class TensorTree:
         items, structure = tree_flatten(tree)
         return cls(items, structure), [item for item in items if isinstance(item, Tensor)]
 
+    def __len__(self) -> int:
+        return len(self._positions)
+
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         items = list(self.others)
         for position, tensor in zip(self._positions, tensors, strict=True):
@@ -60,11 +65,15 @@ class Replay:
         self._attention_backends = forward_state.attention_backends()
         self._training: dict[nn.Module, bool] = {}
         self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
+        self._sharded: dict[fsdp.State, tuple[int, int]] = {}  # with their progress at first
+        self._side_places: list[int] = []
         # Every leaf that the outputs depend on other than through the arguments.
         self.params: list[Tensor] = []
 
     def record(self, inputs: Sequence[Tensor]) -> tuple[TensorTree, list[Tensor]]:
         """Run for the first time, keeping no activations. The outputs' graph cannot be run.
+
+        The outputs are the result's tensors, and then the side outputs.
 
         Gradients stay on: under no_grad torch picks other kernels than the replay would, and the
         graph's shape tells which parameters took part.
@@ -87,7 +96,12 @@ class Replay:
             forward_state.before_each_module(self._remember, modules),
             saved_tensors_hooks(lambda _: None, _refuse_escaped_tensor),
         ):
-            tree, outputs, self.params = self._run(aliases)
+            tree, outputs = self._run(aliases, tally := Tally())
+        side = tally.survivors(besides=outputs)
+        self._side_places, self._count = list(side), len(tally) if side else 0
+        self._signature, self._side_signature = _signature(outputs), _signature(side.values())
+        outputs += side.values()
+        self.params = _other_leaves(outputs, aliases, first)
         if versions != [version(tensor) for tensor in inputs]:
             raise RuntimeError(
                 "A checkpointed module changed an argument in place, so it cannot be run again. "
@@ -96,14 +110,18 @@ class Replay:
         self._forget_large_constant_buffers()
         graph = Graph(outputs, stop_at=lambda node: sequence_number(node) < first)
         self.uses_float16 = graph.has_float16
-        self._signature = _signature(outputs)
         return tree, outputs
 
     @contextlib.contextmanager
-    def again(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Yield the outputs for detached `inputs`, with a graph to differentiate in the context."""
+    def again(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor | None]]:
+        """Yield the outputs for detached `inputs`, with a graph to differentiate in the context.
+
+        Side outputs are None if they cannot be found again, as when a hook has been removed.
+        """
+        note_replay()
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(fsdp.forward_hooks_only_casting(list(self._sharded)))
             # The hooks run once the parameters' whole gradients reach them in the outer pass.
             stack.enter_context(gradient_hooks_muted(self.params))
             for module, training in self._training.items():
@@ -111,19 +129,34 @@ class Replay:
                     forward_state.set_until_exit(stack, module, "training", training)
             for (module, name), value in self._buffers.items():
                 forward_state.set_until_exit(stack, module, name, value.clone())
+            first, tally = next_sequence_number(), Tally(set(self._side_places))
             with self._random.replayed():
-                _, outputs, params = self._run(inputs)
-            same_params = _identities(params) == _identities(self.params)
+                _, outputs = self._run(inputs, tally if self._side_places else None)
+            for tensor in tally.held.values():
+                stack.callback(retire, tensor)
+            side = [tally.held[place] for place in self._side_places if place in tally.held]
+            is_whole = len(tally) == self._count and _signature(side) == self._side_signature
+            side = side if is_whole else []
+            used = _identities(_other_leaves([*outputs, *side], inputs, first))
+            recorded = _identities(self.params)
+            same_params = used == recorded if is_whole else used <= recorded
             if not same_params or _signature(outputs) != self._signature:
                 raise RuntimeError(
                     "A checkpointed module used other parameters, or returned other shapes, when "
                     "it was run again. It must not depend on anything that changes before backward."
                 )
-            yield outputs
+            yield [*outputs, *(side or [None] * len(self._side_places))]
 
-    def _run(self, inputs: Sequence[Tensor]) -> tuple[TensorTree, list[Tensor], list[Tensor]]:
+    def fsdp_states(self) -> tuple[list[fsdp.State], list[fsdp.State]]:
+        """Right after `record`: those whose forward pass began in it, and those whose ended."""
+        changes = [(s, then, fsdp.forward_progress(s)) for s, then in self._sharded.items()]
+        began, ended = ([s for s, then, now in changes if now[i] > then[i]] for i in (0, 1))
+        return began, ended
+
+    def _run(
+        self, inputs: Sequence[Tensor], tally: Tally | None
+    ) -> tuple[TensorTree, list[Tensor]]:
         args, kwargs = self._arguments.fill(inputs)
-        first = next_sequence_number()
         with contextlib.ExitStack() as stack:
             for kind, dtype, enabled in self._autocast:
                 # A cached cast would tie this graph to one made outside the call.
@@ -132,18 +165,28 @@ class Replay:
                 stack.enter_context(sdpa_kernel(self._attention_backends))
             if self._twice_differentiable:
                 stack.enter_context(context.twice_differentiable())
-            tree, outputs = TensorTree.split(self._function(*args, **kwargs))
+            if tally is not None:
+                stack.enter_context(tally)
+            result = self._function(*args, **kwargs)
+        given = set(map(id, inputs))
+        if any(t.requires_grad and id(t) not in given for t in TensorTree.split((args, kwargs))[1]):
+            raise RuntimeError(
+                "A checkpointed module put a tensor into a list or dict among its arguments, but "
+                "it is given copies of those. Return the tensor, or keep it on the module."
+            )
+        tree, outputs = TensorTree.split(result)
         # A view gives a node even to an argument or parameter that is returned as it came.
-        outputs = [t.view_as(t) if t.requires_grad and t.is_leaf else t for t in outputs]
-        return tree, outputs, _other_leaves(outputs, inputs, first)
+        return tree, [t.view_as(t) if t.requires_grad and t.is_leaf else t for t in outputs]
 
     def _remember(self, module: nn.Module) -> None:
-        fsdp = sys.modules.get("torch.distributed.fsdp")
-        if fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
+        package = sys.modules.get("torch.distributed.fsdp")
+        if package is not None and isinstance(module, package.FullyShardedDataParallel):
             raise RuntimeError(
-                "sgdhess_fused.checkpoint cannot replay a module that FSDP manages. Under FSDP, "
-                "use torch.utils.checkpoint with `lookahead=True`."
+                "sgdhess_fused.checkpoint cannot replay a module that FullyShardedDataParallel "
+                "(FSDP1) manages. Use fully_shard (FSDP2)."
             )
+        if (state := fsdp.state_of(module)) is not None:
+            self._sharded.setdefault(state, fsdp.forward_progress(state))
         self._training[module] = module.training
         for name, buffer in forward_state.own_buffers(module).items():
             if not buffer.requires_grad:
@@ -163,7 +206,7 @@ def _identities(leaves: Sequence[Tensor]) -> Counter[int | None]:
     return Counter(id(leaf) if isinstance(leaf, nn.Parameter) else None for leaf in leaves)
 
 
-def _signature(outputs: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+def _signature(outputs: Iterable[Tensor]) -> list[tuple[Any, ...]]:
     return [(output.shape, output.dtype, output.requires_grad) for output in outputs]
 
 
@@ -191,6 +234,7 @@ def _other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor], first: in
 
 def _refuse_escaped_tensor(_: None) -> NoReturn:
     raise RuntimeError(
-        "Backward reached a tensor that left a checkpointed module other than as its result. "
-        "Return that tensor, alone or in a tuple, list or dict."
+        "Backward reached a tensor that left a checkpointed module other than as its result, and "
+        "that is a custom Function's, a subclass or retains its gradient. Return that tensor, "
+        "alone or in a tuple, list or dict."
     )

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from sgdhess_fused.devices import scalar_dtype
+from sgdhess_fused.distributed.dtensor import Ranks
 from sgdhess_fused.hessian.compile.loss_graph import (
     UNCOMPILED,
     LossGraph,
@@ -151,7 +152,10 @@ def _corrected_outputs(
     factor = one
     if term.max_correction is not None:
         alone = Scaled([grads[i] for i in moved])
-        hvps, limit = limited(term, used, steps, alone, Scaled(hvps))
+        ids = set(map(id, used))
+        unused = [param for param in term.params if id(param) not in ids]
+        directions = [([*used, *unused], [*steps, *term.displacements(unused, one)])]
+        hvps, limit = limited(term, used, directions, alone, Scaled(hvps), Ranks())
         factor, report = limit.factor, report._replace(limit=limit)
     elif term.needs_hvp:
         # Where the graph gives only their sum, the loss must speak for its gradient.

@@ -20,6 +20,7 @@ from sgdhess_fused.hessian.derivatives.formula import Tangents, Wanted, is_ordin
 from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.hessian.derivatives.single_use_weights import SingleUseWeight, single_use_weights
 from sgdhess_fused.torch_private.autograd import is_immutable_zero, saved_directly, saved_options
+from sgdhess_fused.torch_private.engine import wanted_gradients
 
 
 class _Saved(NamedTuple):
@@ -133,7 +134,9 @@ class _LayerGradients(torch.autograd.Function):
             dot = dot._replace(x=dot.x.to(tensors[0].dtype))
         if dot.bias is not None and tensors[1] is not None:
             dot = dot._replace(bias=dot.bias.to(tensors[1].dtype))
-        for_y, for_x, for_weight = [*ctx.needs_input_grad, False][1:4]
+        is_wanted = iter(wanted_gradients(ctx))
+        flags = [tensor is not None and next(is_wanted) for tensor in (y_grad, *tensors[:2])]
+        for_y, for_x, for_weight = [*flags, False][:3]
         wanted = Wanted(for_x, for_weight, for_y)
         with autocast_disabled([y_grad]):
             found = ctx.formula(_materialized(y_grad), dot, wanted, *tensors, *ctx.options)

@@ -116,6 +116,8 @@ class _Probe:
 def _cast(value: Any, dtype: torch.dtype | None) -> Any:
     if not isinstance(value, Tensor):
         return value
+    if value.layout == torch.strided and value.numel() and not value.untyped_storage().size():
+        value = _noise(value, -2)  # another layer's weight, which FSDP2 has freed
     return value.detach().to(dtype) if dtype and value.is_floating_point() else value.detach()
 
 

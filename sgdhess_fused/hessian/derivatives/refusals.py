@@ -2,7 +2,7 @@
 
 from torch.autograd.graph import Node
 
-from sgdhess_fused.torch_private import node_types
+from sgdhess_fused.torch_private import fsdp, node_types
 from sgdhess_fused.torch_private.autograd import node_type, not_implemented_message
 
 REWRITE = (
@@ -53,10 +53,6 @@ SYNC_BATCH_NORM = (
     "SyncBatchNorm's backward sums across ranks outside autograd, so the Hessian term would "
     "miss it. Use BatchNorm or GroupNorm, or lookahead=True with a plain backward()."
 )
-FSDP2 = (
-    "The loss passes through a fully_shard (FSDP2) module, which frees its weights before the "
-    "Hessian term is done with them. Use sgdhess_fused.shard(model), or lookahead=True."
-)
 UNPREPARED_WEIGHT_NORM = f"torch's second derivative of weight_norm is wrong. {_TOO_LATE}"
 NESTED_WEIGHT_NORM = (
     "The loss holds a gradient taken through weight_norm, and torch's derivative of that is wrong. "
@@ -104,3 +100,13 @@ def not_implemented_in_loss(node: Node) -> str | None:
                 "`lookahead=True` needs the same."
             )
     return None
+
+
+def fsdp2(node: Node) -> str | None:
+    if not fsdp.is_reducing(node):
+        return None
+    return (
+        "The loss passes through a fully_shard (FSDP2) module, which would free its weights and "
+        "reduce its gradients too early. Only optimizer.correct(loss) and hvp() cover FSDP2. Use "
+        "those, or lookahead=True."
+    )

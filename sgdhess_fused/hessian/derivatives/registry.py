@@ -112,7 +112,7 @@ register(node_types.REDISTRIBUTE, Exact(dtensor.redistribute), _UNPREPARED_DTENS
 register(node_types.LEAF, Refusal(dtensor.restarted_graph, Stage.DROP_IN))
 register(node_types.LOG_SOFTMAX.name, BackwardRefusal(dtensor.loss_parallel))
 register(node_types.SYNC_BATCH_NORM, Refusal(refusals.SYNC_BATCH_NORM, Stage.LOSS))
-register(node_types.FSDP2, Refusal(refusals.FSDP2, Stage.LOSS))
+register(node_types.FSDP2, Refusal(refusals.fsdp2, Stage.LOSS))
 
 # No second derivative can be had.
 register(node_types.COMPILED, Refusal(refusals.COMPILED))

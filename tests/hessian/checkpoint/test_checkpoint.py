@@ -19,7 +19,7 @@ from hvp_oracles import (
 )
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
@@ -245,6 +245,7 @@ def test_memory_does_not_grow_with_depth_and_needs_no_collector():
         assert not watch.live
         return watch.peak
 
+    peak(direct, 1)  # the first dispatch mode imports the compiler, which leaves frames behind
     gc.disable()
     try:
         assert peak(checkpoint, 8) == peak(checkpoint, 2) < peak(direct, 2)
@@ -301,9 +302,10 @@ def test_distributed_parameters_gathered_by_a_hook(one_rank):
     assert distance(got.full_tensor(), want[0]) < 1e-12
 
 
-def test_refuses_fsdp(one_rank):
-    module = fully_shard(block(), mesh=init_device_mesh("cpu", (1,)))
-    with pytest.raises(RuntimeError, match="FSDP"):
+@pytest.mark.filterwarnings("ignore:FSDP")
+def test_refuses_fsdp1(one_rank):
+    module = FullyShardedDataParallel(block(), device_id=torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="FSDP1"):
         checkpoint(module, torch.ones(2, 6))
 
 
@@ -322,18 +324,6 @@ def test_refuses_a_hidden_input():
     hidden = leaves((5,))[0] * 2
     with pytest.raises(RuntimeError, match="Pass that tensor as an argument"):
         checkpoint(lambda x: x * hidden, hidden)
-
-
-def test_refuses_a_hidden_output():
-    side = []
-
-    def with_auxiliary_loss(x):
-        side.append(x.square().sum())
-        return x.sin()
-
-    loss = checkpoint(with_auxiliary_loss, *leaves((5,))).sum() + side[0]
-    with pytest.raises(RuntimeError, match="Return that tensor"):
-        loss.backward()
 
 
 def test_refuses_parameters_swapped_before_backward():

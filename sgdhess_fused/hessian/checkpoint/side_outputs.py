@@ -1,0 +1,75 @@
+"""Tensors that leave a checkpointed call other than as its result, such as a router's logits.
+
+A hook, an attribute or a closure holds them. They are found as those that outlive the call, and are
+known again in a later run by their place among the tensors that it makes.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from sgdhess_fused.torch_private.autograd import become, next_sequence_number, sequence_number
+
+
+class Tally(TorchFunctionMode):
+    """Numbers each tensor with a graph that is made inside it, and holds those at `places`."""
+
+    def __init__(self, places: Collection[int] = ()) -> None:
+        super().__init__()
+        self._made: list[weakref.ref[Tensor]] = []
+        self._places, self.held = places, dict[int, Tensor]()
+
+    def __len__(self) -> int:
+        return len(self._made)
+
+    def survivors(self, besides: Iterable[Tensor]) -> dict[int, Tensor]:
+        known = set(map(id, besides))
+        alive = ((place, reference()) for place, reference in enumerate(self._made))
+        last = {id(t): (place, t) for place, t in alive if t is not None and can_be_replaced(t)}
+        return dict(pair for identity, pair in last.items() if identity not in known)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        first = next_sequence_number()
+        result = func(*args, **(kwargs or {}))
+        if next_sequence_number() == first:
+            return result
+        for made in result if isinstance(result, tuple | list) else (result,):
+            if can_be_replaced(made) and sequence_number(made.grad_fn) >= first:
+                if len(self._made) in self._places:
+                    self.held[len(self._made)] = made
+                self._made.append(weakref.ref(made))
+        return result
+
+
+def can_be_replaced(value: Any) -> bool:
+    return type(value) is Tensor and value.grad_fn is not None and not value.retains_grad
+
+
+def retire(tensor: Tensor) -> None:
+    """For a later run's side output: whatever holds it keeps no graph, and cannot train on it."""
+    if can_be_replaced(tensor):
+        become(tensor, _Retired.apply(tensor.new_empty(0).detach().requires_grad_(), [tensor]))
+
+
+class _Retired(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, tensors: list[Tensor]) -> Tensor:
+        return tensors[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "Backward reached a tensor that a checkpointed module left behind when it was run "
+            "again. Take side outputs right after the forward pass, and empty any list of them "
+            "before the next."
+        )

@@ -1,0 +1,57 @@
+"""A backward pass down the model that gathers as FSDP2's does, and reduces nothing.
+
+A group's weights stay gathered, as its activations stay, unless a checkpoint ran inside it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from sgdhess_fused.distributed.agreement import Agreement
+from sgdhess_fused.torch_private import fsdp
+from sgdhess_fused.torch_private.fsdp import Group, State
+
+_replays = 0
+
+
+def note_replay() -> None:
+    global _replays
+    _replays += 1
+
+
+@contextlib.contextmanager
+def sweep_down(
+    states: Sequence[State],
+    agreement: Agreement,
+    on_gather: Callable[[Group], None] = lambda _: None,
+    on_release: Callable[[Group], None] = lambda _: None,
+) -> Iterator[None]:
+    groups = fsdp.groups_of(states)
+    # FSDP2 was told to keep these, or a backward pass around this one is using them.
+    kept = set(filter(fsdp.is_gathered, groups))
+    entered: dict[Group, int] = {}  # with the count of replays at the time
+
+    def announce(state: State) -> None:
+        own = fsdp.groups_of([state])
+        is_new = not own or any(group not in entered for group in own)
+        if is_new and not all(map(fsdp.is_gathered, groups)):
+            agreement.check(("down", states.index(state)))
+
+    def before(group: Group, gather_and_prefetch: Callable[[], None]) -> None:
+        if group not in entered:
+            entered[group], was_gathered = _replays, fsdp.is_gathered(group)
+            gather_and_prefetch()
+            if not was_gathered:
+                on_gather(group)
+
+    def after(group: Group) -> None:
+        if entered.pop(group, _replays) < _replays and group not in kept:
+            on_release(group)
+            fsdp.release(group)
+
+    try:
+        with fsdp.backward_hooks_replaced(states, announce, before, after):
+            yield
+    finally:
+        # FSDP2 would take a prefetch that nothing used for the next step's weights.
+        for group in filter(fsdp.is_on_its_way, groups):
+            fsdp.release(group)

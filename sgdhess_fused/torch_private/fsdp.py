@@ -1,0 +1,208 @@
+"""FSDP2's states, groups and hooks, none of which torch promises to keep.
+
+A state belongs to one call of `fully_shard`. Its groups are what it gathers and reduces as one.
+tests/torch_private/test_private_fsdp.py pins each item.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+State = Any
+Group = Any
+_REGISTRY = "torch.distributed._composable_state"
+
+
+def _live_modules() -> Any:
+    registry = sys.modules.get(_REGISTRY)
+    return registry._module_state_mapping if registry else {}
+
+
+def state_of(module: nn.Module) -> State | None:
+    reference = _live_modules().get(module)
+    state = reference and reference()
+    return state if hasattr(state, "_comm_ctx") else None
+
+
+def live_states() -> list[State]:
+    """In the order of the calls of `fully_shard`, which is the same on every rank."""
+    return list(dict.fromkeys(filter(None, map(state_of, list(_live_modules())))))
+
+
+def groups_of(states: Iterable[State]) -> list[Group]:
+    def own(state: State) -> list[Group]:
+        # torch 2.11 has one group for each state, and 2.13 a list.
+        return getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+
+    return [group for state in states for group in own(state) if group is not None]
+
+
+def model_of(state: State) -> object:
+    """The same for all the states under one root, once that has run."""
+    return state._state_ctx
+
+
+def group_of_node(node: Any) -> Group:
+    """The group that an FSDP2 node reduces."""
+    return node.param_group
+
+
+def is_reducing(node: Any) -> bool:
+    """False for an FSDP2 node inside `backward_hooks_replaced`."""
+    return "post_backward" not in vars(node.param_group)
+
+
+def parameters(group: Group) -> list[tuple[Tensor, Tensor | None]]:
+    """Each sharded parameter, and the whole one that autograd sees, if it was ever gathered."""
+    return [(p.sharded_param, getattr(p, "_unsharded_param", None)) for p in group.fsdp_params]
+
+
+def offloads(group: Group) -> bool:
+    return any(param.offload_to_cpu for param in group.fsdp_params)
+
+
+def reduces_unused(group: Group) -> bool:
+    """Whether `set_reduce_scatter_unused_params`, new in torch 2.13, is on."""
+    return getattr(group, "reduce_scatter_unused_params", False)
+
+
+def holds_gradients(group: Group) -> bool:
+    """Whether some wait for a backward pass that has gradient sync on."""
+    return group._partial_reduce_output is not None or any(
+        param.unsharded_accumulated_grad is not None
+        or (hasattr(param, "_unsharded_param") and param._unsharded_param.grad is not None)
+        for param in group.fsdp_params
+    )
+
+
+def is_gathered(group: Group) -> bool:
+    return group.is_unsharded
+
+
+def is_on_its_way(group: Group) -> bool:
+    return group._all_gather_result is not None
+
+
+def prefetch(group: Group) -> None:
+    group._prefetch_unshard(group, "backward")
+
+
+def gather(group: Group) -> None:
+    with _in_phase(group, "IDLE"):
+        group.unshard()
+        group.wait_for_unshard()
+
+
+def release(group: Group) -> None:
+    """Free the whole weights' memory. Tensors that view it must not be read until `gather`."""
+    with _in_phase(group, "IDLE"):
+        group.wait_for_unshard()
+        group.reshard()
+
+
+def _in_phase(group: Group, name: str) -> contextlib.AbstractContextManager[None]:
+    return group.use_training_state(type(group._training_state)[name])
+
+
+def _replace(stack: contextlib.ExitStack, owner: Any, **values: object) -> None:
+    """Until `stack` closes. FSDP2's hooks are bound methods, but look up what they call."""
+    own = vars(owner)
+    for name, value in values.items():
+        getattr(owner, name)  # or a renamed hook would go on running
+        if name in own:
+            stack.callback(own.__setitem__, name, own[name])
+        else:
+            stack.callback(own.pop, name)
+        own[name] = value
+
+
+@contextlib.contextmanager
+def backward_hooks_replaced(
+    states: Sequence[State],
+    announce: Callable[[State], None],
+    before: Callable[[Group, Callable[[], None]], None],
+    after: Callable[[Group], None],
+) -> Iterator[None]:
+    """For a backward pass that reduces nothing, and that the next one is not to know of.
+
+    `announce` precedes a state's collectives. `before` runs where the pass enters a group's
+    modules, and is given FSDP2's own hook, which gathers and prefetches. `after` runs where the
+    pass leaves them, if their arguments need a gradient.
+    """
+
+    def enter(group: Group, own_hook: Callable[..., None], *args: Any) -> None:
+        with _in_phase(group, "IDLE"):
+            before(group, functools.partial(own_hook, *args))
+
+    with contextlib.ExitStack() as stack:
+        for state in states:
+            _replace(
+                stack,
+                state,
+                _register_root_post_backward_final_callback=functools.partial(announce, state),
+                _training_state=state._training_state,
+            )
+        for group in groups_of(states):
+            _replace(
+                stack,
+                group,
+                pre_backward=functools.partial(enter, group, group.pre_backward),
+                post_backward=functools.partial(after, group),
+                _post_forward_indices=list(group._post_forward_indices),
+            )
+        yield
+
+
+@contextlib.contextmanager
+def forward_hooks_only_casting(states: Sequence[State]) -> Iterator[None]:
+    """For running modules again. What is not gathered yet is, and stays so."""
+
+    def enter(group: Group, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        gather(group)
+        return args, kwargs
+
+    with contextlib.ExitStack() as stack:
+        for state in states:
+            _replace(
+                stack,
+                state,
+                _training_state=type(state._training_state).IDLE,
+                _root_pre_forward=lambda _, args, kwargs: (args, kwargs),
+                _register_pre_backward_hook=lambda output: output,
+                _states_to_forward_prefetch=[],
+            )
+            _replace(stack, state._state_ctx, iter_forward_root=None)
+            waiting = state._modules_to_run_forward  # the hooks hold this very set
+            stack.callback(waiting.update, set(waiting))
+            stack.callback(waiting.clear)
+        for group in groups_of(states):
+            _replace(
+                stack,
+                group,
+                pre_forward=functools.partial(enter, group),
+                post_forward=lambda _module, _input, output: output,
+            )
+        yield
+
+
+def forward_progress(state: State) -> tuple[int, int]:
+    """How many forward passes of `state` have begun, and ended, since the last backward pass."""
+    ended = max((len(group._post_forward_indices) for group in groups_of([state])), default=0)
+    return ended + (state._training_state.name == "FORWARD"), ended
+
+
+def hook_inputs(state: State, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """As at the start of a forward pass: their gradients will make `state` reduce and release."""
+    for group in groups_of([state]):
+        inputs, _ = group._register_post_backward_hook(tuple(inputs), {})
+    return inputs
+
+
+def hook_outputs(state: State, outputs: Iterable[Tensor]) -> None:
+    """As at its end: their gradients will make `state` gather."""
+    for output in outputs:
+        output.register_hook(state._pre_backward)

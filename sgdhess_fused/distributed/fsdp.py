@@ -57,7 +57,9 @@ def all_gather(tensors: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in 2.13
     gather(received.view(-1), sent, mesh.get_group(axis))
     # Copies, so that each can be freed by itself.
-    parts = (part.clone(memory_format=torch.contiguous_format) for part in received.split(sizes, 1))
+    parts = [part.clone(memory_format=torch.contiguous_format) for part in received.split(sizes, 1)]
+    for buffer in (sent, received):  # which gloo's thread may go on holding
+        buffer.untyped_storage().resize_(0)
     return [
         part.view(count * rows, *rest)[:length].movedim(0, dim)
         for part, (rows, *rest), length, dim in zip(parts, shapes, lengths, dims, strict=True)

@@ -44,7 +44,8 @@ def register_second_derivative(function: Any, equivalent: Callable[..., Any]) ->
         function: a subclass of torch.autograd.Function, or a torch.library operator whose backward
             was given to `register_autograd`. It may be another library's.
         equivalent: takes the same arguments and returns the same outputs, by differentiable torch
-            operations and with no random numbers.
+            operations and with no random numbers. An output that the loss may not use can be a
+            function without arguments, which is called if that output has a gradient.
 
     Raises:
         TypeError: `function` is neither, or `equivalent` is not callable.
@@ -126,11 +127,8 @@ def _reference_gradients(node: Node, arguments: Arguments, incoming: Gradients) 
     # Aliases, so that the gradient stops at them even if one argument depends on another.
     args = [value.view_as(value) if _varies(value) else value for value in arguments.args]
     with arguments.autocast():
-        outputs = custom_functions.run_reference(node, arguments, *args)
-    outputs = outputs if isinstance(outputs, tuple | list) else (outputs,)
-    pairs = [
-        (y, g) for y, g in zip(outputs, incoming, strict=False) if _varies(y) and g is not None
-    ]
+        found = custom_functions.run_reference(node, arguments, *args, incoming=incoming)
+    pairs = [(y, g) for y, g in zip(found, incoming, strict=False) if _varies(y) and g is not None]
     if not pairs:
         return (None,) * len(args)
     outputs, seeds = zip(*pairs, strict=True)

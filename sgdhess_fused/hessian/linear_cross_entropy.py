@@ -65,7 +65,7 @@ def linear_cross_entropy(
     wide = torch.promote_types(x.dtype, torch.float32)
     result_dtype = x.dtype if autocast_dtype(x.device) is None else wide
     classes, count = len(matrix), input.shape[:-1].numel()
-    x, size = x.reshape(count, x.shape[-1]), _chunk_size(count, matrix, options)
+    x, size = x.reshape(count, x.shape[-1]), chunk_rows(count, matrix, options)
     class_weight = x.new_ones(classes, dtype=wide) if weight is None else weight.to(wide)
 
     # Any target's loss is a multiple of one class's, plus terms that are linear in the logits.
@@ -105,7 +105,7 @@ def linear_cross_entropy(
     return (losses.sum() / divisor if reduction == "mean" else losses.sum()).to(result_dtype)
 
 
-def _chunk_size(count: int, matrix: Tensor, options: Any) -> int:
+def chunk_rows(count: int, matrix: Tensor, options: Any = None) -> int:
     if options is not None and options.batch_chunk_size is not None:
         return options.batch_chunk_size
     classes, features = matrix.shape

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from sgdhess_fused.integrations import _stats
+from sgdhess_fused.integrations import _fsdp, _stats
 from sgdhess_fused.integrations.micro_batches import (
     NO_DEEPSPEED,
     check_every,
@@ -68,6 +68,8 @@ class Corrector:
         if not isinstance(optimizer, AcceleratedOptimizer):
             raise TypeError("Give Corrector the optimizer that accelerator.prepare() returned.")
         refuse_compiling(accelerator, optimizer)
+        if not looks_ahead(unwrapped(optimizer)):
+            _fsdp.replace_checkpointing(accelerator)
         report_skipped_steps(optimizer)
         self._accelerator, self._optimizer = accelerator, unwrapped(optimizer)
         self._every = correct_every

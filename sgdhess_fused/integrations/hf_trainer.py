@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from sgdhess_fused.hessian.context import twice_differentiable
-from sgdhess_fused.integrations import _hf_options, _stats
+from sgdhess_fused.integrations import _fsdp, _hf_options, _stats, _trl
 from sgdhess_fused.integrations._clipping import defer_clip
 from sgdhess_fused.integrations._mixin_order import guard_order
 from sgdhess_fused.integrations.accelerate import (
@@ -69,6 +69,7 @@ class HessianTrainerMixin(_Trainer):
 
     def __init__(self, *args: Any, correct_every: int = 1, **kwargs: Any) -> None:
         check_every(correct_every)
+        _trl.register_if_imported()
         self._hessian = _HessianCallback(self, correct_every)
         super().__init__(*args, **kwargs)
         self.add_callback(self._hessian)
@@ -137,6 +138,7 @@ class HessianTrainerMixin(_Trainer):
         # On a GPU, attention with dropout needs it. Evaluation may run with no optimizer.
         is_training = self.model is not None and self.model.training
         if is_training and not looks_ahead(unwrapped(self.optimizer)):
+            _replace_checkpointing(self.model, self.args)
             stack.enter_context(twice_differentiable())
         return stack
 
@@ -164,7 +166,7 @@ class _HessianCallback(TrainerCallback):
         self._position = 0
         self._skip_hook: RemovableHandle | None = None
 
-    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer = self._trainer
         self.optimizer = optimizer = unwrapped(trainer.optimizer)
         _hf_options.impose(optimizer, self.choices)
@@ -175,7 +177,7 @@ class _HessianCallback(TrainerCallback):
             self._skip_hook.remove()
         self._skip_hook = report_skipped_steps(trainer.optimizer)
         if not looks_ahead(optimizer):
-            _replace_checkpointing(trainer.model, args)
+            _fsdp.replace_checkpointing(trainer.accelerator)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._position = 0
@@ -197,7 +199,7 @@ class _HessianCallback(TrainerCallback):
 
 
 def _replace_checkpointing(model: Any, args: TrainingArguments) -> None:
-    """torch's checkpoint, which the Trainer has just installed, saves nothing in an exact step."""
+    """torch's checkpoint saves nothing in an exact step, and DPOTrainer keeps putting it back."""
     # transformers renamed the switch.
     is_renamed = hasattr(args, "activation_checkpointing")
     switch = "activation_checkpointing" if is_renamed else "gradient_checkpointing"

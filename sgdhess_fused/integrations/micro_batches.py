@@ -10,7 +10,7 @@ from sgdhess_fused.optim.protocol import CorrectedOptimizer
 
 NO_DEEPSPEED = (
     "{} hands the optimizer flat copies of the parameters, which the Hessian term and the norms "
-    "cannot span. Use DDP, sgdhess_fused.shard(model), or FSDP2 with lookahead=True."
+    "cannot span. Use DDP or FSDP2."
 )
 
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from sgdhess_fused.optim.adamw_checkpoints import leave_out_own_keys
 from sgdhess_fused.optim.base import HessianOptimizer
 from sgdhess_fused.optim.options import backend_named_by, number, shared_options
+from sgdhess_fused.torch_private.load_planner import adapt_loads
 from sgdhess_fused.update.rule import (
     GroupOptions,
     Moments,
@@ -157,3 +159,7 @@ class AdamHess(HessianOptimizer):
             max_grad_norm=max_grad_norm, state_dtype=state_dtype,
         )  # fmt: skip
         super().__init__(params, defaults)
+
+    def _pack(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        adapt_loads(leave_out_own_keys)  # this may be the state that a load is about to fill
+        return super()._pack(checkpoint)

@@ -47,10 +47,11 @@ def read_groups(
     """The checkpoint's groups, completed from the optimizer's."""
     merged = []
     for old, now in _paired(checkpoint, current):
+        options = dict(old)
         if "format_version" in old:
             _check_ours(old, now)
-            options = dict(old)
-        else:
+        # torch.distributed.checkpoint lays a whole checkpoint over this optimizer's own.
+        if "format_version" not in old or rule.torch_checkpoint[1] in old.keys() - now.keys():
             _check_foreign(old, rule)
             options = {k: v for k, v in old.items() if k in now or k not in FOREIGN_OPTIONS}
         options.pop("state_dtype", None)
@@ -128,6 +129,10 @@ def _check_foreign(old: Options, rule: Rule) -> None:
             f"The checkpoint is of another optimizer: its groups have no {mark!r}. This one "
             f"loads its own checkpoints and torch.optim.{origin}'s."
         )
+    check_adam_options(old)
+
+
+def check_adam_options(old: Options) -> None:
     if old.get("amsgrad") or (
         old.get("weight_decay") and not old.get("decoupled_weight_decay", True)
     ):

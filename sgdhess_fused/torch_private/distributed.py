@@ -3,11 +3,14 @@
 tests/torch_private/test_private_distributed.py pins each item.
 """
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 ZERO_REDUNDANCY_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
+CHECKPOINT_WRAPPER_MODULE = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 
 
 def is_fsdp1_parameter(param: Tensor) -> bool:
@@ -23,6 +26,14 @@ def is_disguised_shard(param: Tensor) -> bool:
 def delays_all_reduce(wrapper: Any) -> bool:
     """Whether a DistributedDataParallel was given `delay_all_reduce_named_params`."""
     return bool(wrapper._delay_all_reduce_params)
+
+
+def set_wrapped_checkpoints(model: nn.Module, function: Callable[..., Any]) -> None:
+    """Make `function` the checkpoint of each module in `model` that `checkpoint_wrapper` made."""
+    package = sys.modules.get(CHECKPOINT_WRAPPER_MODULE)
+    for module in model.modules() if package else ():
+        if isinstance(module, vars(package)["CheckpointWrapper"]):
+            module.checkpoint_fn = function
 
 
 def from_local_layout(node: Any) -> tuple[Any, Any]:

@@ -33,12 +33,16 @@ def last_in_this_backward(callback: Callable[[], None]) -> None:
     after_this_backward(lambda: after_this_backward(callback))
 
 
+def will_run(node: Any) -> bool:
+    """Whether this pass reaches `node`, which is no leaf's."""
+    return torch._C._will_engine_execute_node(node)
+
+
 def wanted_gradients(node: Any) -> list[bool]:
     """For each tensor that a Function was given: `needs_input_grad`, for this pass alone."""
     return [
         # torch raises if it is asked about a leaf that `autograd.grad` is to return.
-        earlier is not None
-        and (hasattr(earlier, "variable") or torch._C._will_engine_execute_node(earlier))
+        earlier is not None and (hasattr(earlier, "variable") or will_run(earlier))
         for earlier, _ in node.next_functions
     ]
 

@@ -31,7 +31,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from sgdhess_fused import shard
+from sgdhess_fused import AdamHess, shard
 
 pytestmark = pytest.mark.slow
 
@@ -155,3 +155,75 @@ def test_exporting_a_fresh_optimizer_changes_nothing(rule):
     keys = [set(entry) for entry in job.export("sharded")["optim_state_dict"]["state"].values()]
     assert_near(job.train(slice(None)), uninterrupted(rule))
     assert keys == [set(entry) for entry in job.opt.state.values()]
+
+
+def adamw_job(wrapper="fsdp2", kind=torch.optim.AdamW, **options):
+    job = Job("adam", wrapper)
+    matrices, rest = ([p for p in job.model.parameters() if p.ndim == n] for n in (2, 1))
+    job.opt = kind([{"params": matrices}, {"params": rest, "weight_decay": 0.0}], **options)
+    job.backward = plain if kind is not AdamHess or options.get("lookahead") else corrected
+    return job
+
+
+ADAMW = dict(lr=0.02, betas=(0.8, 0.9), eps=1e-4, weight_decay=0.1)
+
+
+def save_adamw(folder, form, **options):
+    job = adamw_job(**ADAMW | options)
+    job.train(slice(2))
+    job.save(folder, form)
+    dist.barrier()
+
+
+def resume_as_adamhess(folder, form, is_used, **options):
+    job = adamw_job(kind=AdamHess, correction=0.7, **options)
+    job.train(slice(2 * is_used))  # which leaves a d that is not the checkpoint's
+    job.load(folder, form)
+    assert job.opt.param_groups[0].keys() >= {"correction", "rule"}
+    assert not job.opt.param_groups[0].keys() & {"amsgrad", "decoupled_weight_decay"}
+    return job.train(slice(2, None))
+
+
+def switched_in_memory(**options):
+    first, second = adamw_job("none", **ADAMW), adamw_job("none", AdamHess, **options)
+    first.train(slice(2))
+    second.model.load_state_dict(first.model.state_dict())
+    second.opt.load_state_dict(first.opt.state_dict())
+    return second.train(slice(2, None))
+
+
+@pytest.mark.parametrize(
+    ("form", "is_used", "options"),
+    [
+        ("sharded", False, {}),
+        ("sharded", True, {"lookahead": True}),
+        ("sharded", False, {"max_grad_norm": 0.1}),
+        ("flattened", True, {}),
+        ("from rank 0", False, {}),
+    ],
+)
+def test_adamws_run_goes_on_as_adamhess(form, is_used, options, tmp_path):
+    run(2, save_adamw, folder=tmp_path, form=form)
+    moved = run(3, resume_as_adamhess, folder=tmp_path, form=form, is_used=is_used, **options)[0]
+    assert_near(moved, run(1, switched_in_memory, correction=0.7, **options)[0])
+    without = run(1, switched_in_memory, correction=0, **options)[0]
+    assert (moved - without).norm() > 1e-3 * moved.norm()
+
+
+@pytest.mark.parametrize("form", ["sharded", "flattened"])
+@pytest.mark.parametrize("options", [{"amsgrad": True}, {"kind": torch.optim.Adam}], ids=str)
+@on_ranks(2)
+def test_other_adams_are_refused_on_every_rank(form, options, tmp_path):
+    save_adamw(tmp_path, form, **options)
+    with pytest.raises(dcp.CheckpointException, match="amsgrad or Adam's coupled weight_decay"):
+        adamw_job(kind=AdamHess).load(tmp_path, form)
+
+
+@on_ranks(2)
+def test_what_adamw_should_have_saved_is_still_missed(tmp_path):
+    save_adamw(tmp_path, "sharded")
+    for part in (lambda s: s["model_state_dict"], lambda s: s["optim_state_dict"]["state"]):
+        state = adamw_job(kind=AdamHess).export("sharded")
+        part(state)["extra"] = {"step_scale": torch.zeros(())}
+        with pytest.raises(dcp.CheckpointException, match=r"Missing key.*extra"):
+            dcp.load(state, checkpoint_id=tmp_path)

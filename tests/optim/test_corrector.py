@@ -22,7 +22,8 @@ class CorrectedTorchSGD:
     def options(self):
         return [group["momentum"] for group in self.inner.param_groups]
 
-    def displacements(self, params, factor=1):
+    def displacements(self, params, factor=None):
+        factor = 1 if factor is None else factor
         return [self.d[p] * factor if p in self.d else None for p in params]
 
     def any_moved(self, params):

@@ -9,6 +9,7 @@ FSDP2 the part would wait, whole, to be reduced, so there it is left to the bloc
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +24,7 @@ from sgdhess_fused.hessian.gradients import differentiable_gradients
 from sgdhess_fused.hessian.product import Tensors, vjp
 from sgdhess_fused.torch_private import fsdp
 from sgdhess_fused.torch_private.autograd import become
-from sgdhess_fused.torch_private.engine import this_backward
+from sgdhess_fused.torch_private.engine import this_backward, will_run
 
 Result = TypeVar("Result")
 
@@ -92,7 +93,7 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: "_Call", outputs: list[Tensor], *sources: Tensor) -> Gradients:
-        ctx.call = call
+        ctx.call, call.node = call, weakref.ref(ctx)
         ctx.save_for_backward(*sources)
         ctx.set_materialize_grads(False)
         return *(output.detach() for output in outputs), _float16_marker(call.replay)
@@ -136,7 +137,8 @@ class _BlockGradient(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         refuse_third_derivative("A checkpointed module", "Call the module directly")
         output_grads = _detached(tensors[ctx.source_count :])
-        if later := set_aside(tangents):
+        node = call.node()  # out of reach if only the call's gradient is used, and not its result
+        if later := node is not None and will_run(node) and set_aside(tangents):
             constants = [None if grad is None else grad.detach() for grad in output_grads]
             call.pending.append(_Pending(this_backward(), constants, later))
         with call.again(tensors[: ctx.source_count]) as (outputs, leaves):
@@ -151,6 +153,7 @@ class _Call:
     def __init__(self, replay: Replay, places: list[int]) -> None:
         self.replay, self._places = replay, places
         self.pending: list[_Pending] = []
+        self.node: Callable[[], Any] = lambda: None  # the block's, which holds this
 
     @contextlib.contextmanager
     def again(self, sources: Sequence[Tensor]) -> Iterator[tuple[Tensors, list[Tensor]]]:

@@ -145,7 +145,7 @@ class Replay:
                     "A checkpointed module used other parameters, or returned other shapes, when "
                     "it was run again. It must not depend on anything that changes before backward."
                 )
-            yield [*outputs, *(side or [None] * len(self._side_places))]
+            yield [*outputs, *(side if is_whole else (None for _ in self._side_places))]
 
     def fsdp_states(self) -> tuple[list[fsdp.State], list[fsdp.State]]:
         """Right after `record`: those whose forward pass began in it, and those whose ended."""

@@ -292,11 +292,17 @@ def _try(node: Node, call: Call | None) -> bool | None:
     return function_probe.hides_curvature(_runner(node, call.arguments), call.arguments.args)
 
 
-def run_reference(node: Node, arguments: Arguments, *args: Any) -> Any:
+def run_reference(
+    node: Node, arguments: Arguments, *args: Any, incoming: Gradients | None = None
+) -> list[Any]:
+    """Its outputs. Given their `incoming` gradients, a lazy output that has none is left out."""
     reference = record_of(type(node)).reference
     assert reference is not None
     given, kwargs = functions.users_arguments(functions.function_of(node), args, arguments.kwargs)
-    return reference(*given, **kwargs)
+    result = reference(*given, **kwargs)
+    outputs = result if isinstance(result, tuple | list) else (result,)
+    unwanted = {place for place, grad in enumerate(incoming or ()) if grad is None}
+    return [y() if callable(y) and i not in unwanted else y for i, y in enumerate(outputs)]
 
 
 def _check_reference(node: Node, record: Record, call: Call, name: str) -> str | None:

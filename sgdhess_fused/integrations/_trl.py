@@ -1,0 +1,88 @@
+"""A second derivative for the chunked log-probabilities behind the losses of TRL's trainers."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sgdhess_fused.devices import autocast_dtype
+from sgdhess_fused.hessian.checkpoint import checkpoint
+from sgdhess_fused.hessian.function_hooks import register_second_derivative
+from sgdhess_fused.hessian.linear_cross_entropy import chunk_rows, linear_cross_entropy
+
+
+def register_if_imported() -> None:
+    if function := getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None):
+        _register(function)
+
+
+@cache  # so that it never replaces what the user has registered since
+def _register(function: type) -> None:
+    register_second_derivative(function, chunked_log_probs)
+
+
+def chunked_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: Sequence[str] = ("entropy",),
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+) -> tuple[Any, ...]:
+    """The log-probabilities, the entropies, three outputs without a gradient, and the scores."""
+    dtype, cap = autocast_dtype(hidden.device) or hidden.dtype, final_logit_softcapping
+    hidden, weight = hidden.to(dtype), weight.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
+
+    def log_softmax(x: Tensor, weight: Tensor, bias: Any, support: Tensor | None) -> Tensor:
+        z = functional.linear(x, weight, bias).to(torch.promote_types(dtype, torch.float32))
+        z = z * logit_scale if cap is None else cap * torch.tanh(z * (logit_scale / cap))
+        z = z / temperature
+        if support is not None:  # padded with −1, which goes to a spare column
+            outside = z.new_ones(len(z), len(weight) + 1, dtype=torch.bool)
+            z = z.masked_fill(outside.scatter(1, support + 1, False)[:, 1:], -torch.inf)
+        return z.log_softmax(1)
+
+    def by_chunks(of: Callable[[Tensor, slice], Tensor], support: Tensor | None) -> Tensor:
+        def chunk(x: Tensor, weight: Tensor, bias: Any, rows: slice) -> Tensor:
+            return of(
+                log_softmax(x, weight, bias, support if support is None else support[rows]), rows
+            )
+
+        size = chunk_rows(len(hidden), weight)
+        slices = (slice(start, start + size) for start in range(0, max(len(hidden), 1), size))
+        return torch.cat([checkpoint(chunk, hidden[s], weight, bias, s) for s in slices]).float()
+
+    def picked(ids: Tensor, support: Tensor | None) -> Tensor:
+        found = by_chunks(lambda log_p, rows: log_p.gather(1, ids[rows].clamp(min=0)), support)
+        return found.masked_fill(ids < 0, 0)
+
+    def log_probs() -> Tensor:
+        if support_ids is not None:
+            return picked(targets[:, None], torch.cat([support_ids, targets[:, None]], 1))[:, 0]
+        if cap is not None:
+            return picked(targets[:, None], None)[:, 0]
+        scale = logit_scale / temperature
+        x, b = (t if t is None or scale == 1 else t * scale for t in (hidden, bias))
+        assert x is not None
+        # Under autocast, 16-bit operands give their losses in fp32.
+        with torch.autocast(x.device.type, dtype) if dtype.itemsize == 2 else nullcontext():
+            return -linear_cross_entropy(
+                x, weight, targets, linear_bias=b, reduction="none"
+            ).float()
+
+    def entropy() -> Tensor:
+        return by_chunks(lambda log_p, _: -(log_p.exp() * log_p).sum(1), None)
+
+    scores = None if score_ids is None else lambda: picked(score_ids, support_ids)
+    return log_probs, entropy if "entropy" in outputs else None, None, None, None, scores

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-# CI must have all three. Elsewhere, one file runs whichever are there and names the others.
-LIBRARIES = ("transformers", "accelerate", "lightning")
+# CI must have them all. Elsewhere, one file runs whichever are there and names the others.
+LIBRARIES = ("transformers", "accelerate", "lightning", "trl")
 if not (os.environ.get("CI") or all(map(importlib.util.find_spec, LIBRARIES))):
     files = {path.name for path in Path(__file__).parent.glob("test_*.py")}
     collect_ignore = sorted(files - {"test_trainers_on_device.py"})

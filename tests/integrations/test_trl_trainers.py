@@ -1,0 +1,55 @@
+"""TRL's trainers with the mixin, against torch's AdamW on a term from its own double backward."""
+
+import pytest
+import torch
+from trl.kernels import ChunkedLogProbFunction
+from trl_job import Tuning, by_hand, moved_by, trl_trainer
+
+from sgdhess_fused.hessian.checkpoint import block
+from sgdhess_fused.integrations._trl import chunked_log_probs
+
+SETTINGS = {
+    "defaults": {"bf16": True},
+    "defaults and lora": {"bf16": True, "lora": True},
+    "fp32": {},
+    "lora": {"lora": True},
+    "capped logits": {"kind": "gemma2", "tied": True},
+    "experts": {"kind": "mixtral"},
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_it_matches_a_loop(task, name, tmp_path):
+    job = Tuning(task, **SETTINGS[name])
+    moved, expected = moved_by(trl_trainer(job, tmp_path), job), by_hand(job)
+    assert (moved - expected).norm() < (0.04 if job.bf16 else 1e-5) * expected.norm()
+    assert (by_hand(job, correction=0) - expected).norm() > 0.2 * expected.norm()
+
+
+def test_dpo_keeps_the_second_order_checkpoint(tmp_path, monkeypatch):
+    """Its reference pass turns checkpointing off, and torch's on again."""
+    calls, apply = [], block._Block.apply
+    monkeypatch.setattr(block._Block, "apply", lambda *args: calls.append(1) or apply(*args))
+    trl_trainer(Tuning("dpo", lora=True), tmp_path, max_steps=2).train()
+    assert len(calls) == 2 * 2 * 2  # steps, micro-batches and layers
+
+
+PADDED = torch.tensor([[0, 3, 5, -1], [1, 2, 6, 8], [4, 7, -1, -1]]).repeat(2, 1)
+
+
+@pytest.mark.parametrize("cap", [None, 1.5])
+@pytest.mark.parametrize("support", [None, PADDED], ids=["whole", "support"])
+def test_the_equivalent_has_each_output_and_gradient(cap, support):
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(6, 4), (9, 4), (9,)]]
+    targets, scored = PADDED[:, 1].clone(), PADDED[:, [0, 3]]
+    arguments = (*leaves, targets, 0.7, 4, cap, 1.3, ("entropy",), support, scored)
+    theirs, ours = ChunkedLogProbFunction.apply(*arguments), chunked_log_probs(*arguments)
+    assert [y is not None for y in ours] == [y is not None for y in theirs]
+    for want, lazy in zip(theirs, ours, strict=True):
+        if want is not None:
+            got, seed = lazy(), torch.randn_like(want)
+            torch.testing.assert_close(got, want)
+            grads = [torch.autograd.grad(y, leaves, seed, retain_graph=True) for y in (got, want)]
+            torch.testing.assert_close(*grads)

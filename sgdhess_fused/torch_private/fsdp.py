@@ -61,6 +61,13 @@ def parameters(group: Group) -> list[tuple[Tensor, Tensor | None]]:
     return [(p.sharded_param, getattr(p, "_unsharded_param", None)) for p in group.fsdp_params]
 
 
+def refresh_requires_grad(group: Group) -> None:
+    """As the next gather would: a freed whole parameter has the flag that it had at the last."""
+    for param, leaf in () if is_gathered(group) else parameters(group):
+        if leaf is not None:
+            leaf.requires_grad_(param.requires_grad)
+
+
 def offloads(group: Group) -> bool:
     return any(param.offload_to_cpu for param in group.fsdp_params)
 

@@ -1,10 +1,11 @@
 """The job in a loop written with Accelerate."""
 
+import os
+
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
-from trainer_job import EPOCHS, WINDOW
-from training import flat
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from trainer_job import EPOCHS, WINDOW, whole
 
 from sgdhess_fused.integrations.accelerate import Corrector
 
@@ -12,6 +13,7 @@ from sgdhess_fused.integrations.accelerate import Corrector
 def reset_accelerate():
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+    os.environ.pop("ACCELERATE_USE_FSDP", None)  # which a plugin leaves behind
 
 
 def scale_on_cpu(accelerator, job):
@@ -20,9 +22,34 @@ def scale_on_cpu(accelerator, job):
         accelerator.native_amp, accelerator.scaler = True, job.scaler()
 
 
+def allow_fsdp_on_cpu():
+    """For the rest of the process. Accelerate heeds the plugin only on a GPU."""
+    initialize = AcceleratorState.__init__
+
+    def heeding(state, *args, fsdp_plugin=None, **kwargs):
+        initialize(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None and state.distributed_type == DistributedType.MULTI_CPU:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+
+    AcceleratorState.__init__ = heeding
+
+
+def fsdp_settings(job):
+    """Each layer is a unit."""
+    wrapping = dict(auto_wrap_policy="SIZE_BASED_WRAP", min_num_params=1)
+    return dict(**wrapping, reshard_after_forward=True, state_dict_type=f"{job.fsdp2}_STATE_DICT")
+
+
 def with_accelerate(job, folder, resume=False, integrated=True):
+    plugin = job.fsdp2 and FullyShardedDataParallelPlugin(fsdp_version=2, **fsdp_settings(job))
     accelerator = Accelerator(
-        cpu=job.device == "cpu", gradient_accumulation_steps=WINDOW, mixed_precision=job.precision
+        cpu=job.device == "cpu",
+        gradient_accumulation_steps=WINDOW,
+        mixed_precision=job.precision,
+        fsdp_plugin=plugin,
     )
     scale_on_cpu(accelerator, job)
     model = job.model()
@@ -49,4 +76,4 @@ def with_accelerate(job, folder, resume=False, integrated=True):
         if epoch == 0:
             accelerator.save_state(folder / "first-epoch")
     optimizer.eval()
-    return flat(model.parameters())
+    return whole(model.parameters())

@@ -1,9 +1,8 @@
 """The job in Hugging Face's Trainer."""
 
 import transformers
-from loop_accelerate import scale_on_cpu
-from trainer_job import BATCH, EPOCHS, WINDOW
-from training import flat
+from loop_accelerate import fsdp_settings, scale_on_cpu
+from trainer_job import BATCH, EPOCHS, WINDOW, whole
 
 from sgdhess_fused.integrations.hf_trainer import HessianTrainer
 
@@ -35,6 +34,7 @@ def with_trainer(job, folder, resume=False, integrated=True):
         eval_steps=2,
         save_strategy="steps",
         save_steps=4,  # within an epoch
+        **({"fsdp": True, "fsdp_config": fsdp_settings(job)} if job.fsdp2 else {}),
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)  # given several, it would use nn.DataParallel
     kind = HessianTrainer if integrated else transformers.Trainer
@@ -43,9 +43,11 @@ def with_trainer(job, folder, resume=False, integrated=True):
         arguments,
         train_dataset=job.examples(),
         eval_dataset=job.examples()[:8],
-        optimizers=job.optimizer(model),
+        optimizers=(None, None) if job.fsdp2 else job.optimizer(model),
         **({"correct_every": job.every} if integrated else {}),
     )
+    if job.fsdp2:  # where the constructor refuses them
+        trainer.optimizer, trainer.lr_scheduler = job.optimizer(model)
     scale_on_cpu(trainer.accelerator, job)
     trainer.train(resume_from_checkpoint=str(folder / "checkpoint-4") if resume else None)
-    return flat(model.parameters())
+    return whole(model.parameters())

@@ -4,10 +4,10 @@ import lightning
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from torch.distributed.tensor import DTensor
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
-from trainer_job import EPOCHS, WINDOW
-from training import flat
+from trainer_job import EPOCHS, WINDOW, whole
 
 from sgdhess_fused.integrations.lightning import HessianModuleMixin
 
@@ -16,6 +16,11 @@ class PlainModule(lightning.LightningModule):
     def __init__(self, job):
         super().__init__()
         self.job, self.model, self.correct_every = job, job.model(), job.every
+
+    def configure_model(self):
+        if self.job.fsdp2:
+            for unit in (self.model.network[0], self.model):
+                fully_shard(unit, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch):
         return self.model(**batch)["loss"]
@@ -39,10 +44,13 @@ def fit(module, folder, resume=False, **changes):
         plugins.append(MixedPrecision("bf16-mixed", job.device))
     elif job.precision == "fp16":
         plugins.append(MixedPrecision("16-mixed", job.device, job.scaler()))
+    strategy = "ddp" if job.ranks > 1 else "auto"
+    if job.fsdp2:
+        strategy = ModelParallelStrategy(job.ranks, 1, job.fsdp2 == "SHARDED")
     settings = dict(
         accelerator=job.device,
         devices=job.ranks,
-        strategy="ddp" if job.ranks > 1 else "auto",
+        strategy=strategy,
         plugins=plugins,
         max_epochs=EPOCHS,
         accumulate_grad_batches=WINDOW,
@@ -58,7 +66,7 @@ def fit(module, folder, resume=False, **changes):
     batches = list(job.batches())[trainer.global_rank :: job.ranks]
     loaders = (DataLoader(part, batch_size=None) for part in (batches, batches[:1]))
     trainer.fit(module, *loaders, ckpt_path=folder / "epoch=0.ckpt" if resume else None)
-    return flat(p.full_tensor() if isinstance(p, DTensor) else p for p in module.parameters())
+    return whole(module.parameters())
 
 
 def with_lightning(job, folder, resume=False, integrated=True):

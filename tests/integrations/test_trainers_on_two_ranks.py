@@ -6,47 +6,85 @@ Run as a script, this file trains: it forks the ranks once the slow imports are 
 import gc
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
-from trainer_loops import LIBRARIES, Job, MixedInModule, by_hand, fit, reset_accelerate
+import transformers
+import trl_job
+from loop_accelerate import allow_fsdp_on_cpu, fsdp_settings
+from torch.distributed.fsdp import FSDPModule
+from trainer_job import whole
+from trainer_loops import LIBRARIES, Job, by_hand, reset_accelerate, trainer_arguments
 from training import assert_identical, assert_same_weights
+from trl_job import Tuning
 from two_processes import free_port, python
+
+from sgdhess_fused import checkpoint
+from sgdhess_fused.integrations.hf_trainer import HessianTrainer
 
 pytestmark = pytest.mark.slow
 
-JOBS = {"part": Job("adam", every=3, clip=0.3, ranks=2), "adaptive": Job("adaptive", ranks=2)}
-LOOKAHEAD = Job(options={"lookahead": True}, ranks=2)
+PART = Job("adam", every=3, clip=0.3, ranks=2)
+JOBS = {
+    "ddp, part": PART,
+    "ddp, adaptive": Job("adaptive", ranks=2),
+    "fsdp2, part": replace(PART, fsdp2="SHARDED"),
+    "fsdp2, wrapped": Job("wrapped", ranks=2, fsdp2="FULL"),
+    "fsdp2, look-ahead": Job(options={"lookahead": True}, ranks=2, fsdp2="SHARDED"),
+}
+PLUGINS_CHECKPOINT = dict(
+    activation_checkpointing=False, fsdp_config={"activation_checkpointing": True}
+)
+TUNINGS = {
+    "sft, defaults": (Tuning("sft", bf16=True), {}),
+    "sft, the plugin's checkpoint": (Tuning("sft"), PLUGINS_CHECKPOINT),
+    "dpo, lora": (Tuning("dpo", lora=True), {}),
+    "dpo, tied and capped": (Tuning("dpo", "gemma2", tied=True), {}),
+}
 
 
-class FullySharded(MixedInModule):
-    def configure_model(self):
-        fully_shard(self.model, mesh=self.device_mesh["data_parallel"])
+def tuned(job, changes, folder):
+    trainer = trl_job.trl_trainer(job, folder, ranks=2, fsdp=True, **changes)
+    moved = trl_job.moved_by(trainer, job)
+    assert isinstance(trainer.model, FSDPModule)
+    wrapped = {m.checkpoint_fn for m in trainer.model.modules() if hasattr(m, "checkpoint_fn")}
+    assert wrapped == ({checkpoint} if changes else set())
+    return moved
 
 
-def under_fsdp2(job, folder):
-    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-    options = dict(callbacks=None, enable_checkpointing=False, limit_val_batches=0)
-    return fit(FullySharded(job), folder, strategy=strategy, **options)
+def switched_from_adamw(job, folder, correction=0.5):
+    settings = dict(learning_rate=0.05, weight_decay=0.1, save_strategy="steps", save_steps=4)
+    settings |= {"fsdp": True, "fsdp_config": fsdp_settings(job)} if job.fsdp2 else {}
+    for kind, options, start in [
+        (transformers.Trainer, None, None),
+        (HessianTrainer, f"correction={correction}", str(folder / "checkpoint-4")),
+    ]:
+        arguments = trainer_arguments(folder, optim="adamw_torch", optim_args=options, **settings)
+        kind(model := job.model(), arguments, train_dataset=job.examples()).train(start)
+        reset_accelerate()
+    return whole(model.parameters())
 
 
 def train_on_rank(rank, port, folder):
     launcher = dict(RANK=rank, LOCAL_RANK=rank, GROUP_RANK=0, WORLD_SIZE=2, LOCAL_WORLD_SIZE=2)
     launcher |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, TORCHELASTIC_RUN_ID="test")
     os.environ.update({name: str(value) for name, value in launcher.items()})
+    allow_fsdp_on_cpu()
     results = {}
     for library, run in LIBRARIES.items():
         for name, job in JOBS.items():
-            results[library, name] = run(job, folder / library / name)
-            reset_accelerate()
-    results["fsdp2", "lookahead"] = under_fsdp2(LOOKAHEAD, folder)
-    with pytest.raises(RuntimeError) as refusal:
-        under_fsdp2(Job(ranks=2), folder)
-    results["fsdp2", "exact"] = str(refusal.value)
+            for resume in (False, True) if job.fsdp2 else (False,):
+                results[library, name, resume] = run(job, folder / library / name, resume)
+                reset_accelerate()
+    for name, (job, changes) in TUNINGS.items():
+        results[name] = tuned(job, changes, folder / name)
+        reset_accelerate()
+    for form in (None, "FULL", "SHARDED"):
+        results[form] = switched_from_adamw(Job(ranks=2, fsdp2=form), folder / str(form))
+    results["no term"] = switched_from_adamw(Job(ranks=2), folder / "no term", correction=0)
     torch.save(results, folder / f"rank{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
@@ -61,17 +99,23 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("name", JOBS)
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_ddp(ranks, library, name):
-    first, second = (results[library, name] for results in ranks)
+def test_it_matches_a_loop_and_resumes(ranks, library, name):
+    first, second = (results[library, name, False] for results in ranks)
     assert_identical(first, second)
     assert_same_weights(first, by_hand(JOBS[name], library)[0])
+    if JOBS[name].fsdp2:
+        assert_identical(ranks[0][library, name, True], first)
 
 
-def test_lightnings_fsdp2_needs_lookahead(ranks):
-    for results in ranks:
-        assert_same_weights(results["fsdp2", "lookahead"], by_hand(LOOKAHEAD, "lightning")[0])
-        assert "FSDP2" in results["fsdp2", "exact"]
-        assert "lookahead=True" in results["fsdp2", "exact"]
+@pytest.mark.parametrize("name", TUNINGS)
+def test_trl_under_fsdp2(ranks, name):
+    trl_job.assert_matches_a_loop(ranks[0][name], TUNINGS[name][0])
+
+
+@pytest.mark.parametrize("form", ["FULL", "SHARDED"])
+def test_the_trainer_resumes_adamws_fsdp2_run_as_it_does_under_ddp(ranks, form):
+    assert_same_weights(ranks[0][form], ranks[0][None])
+    assert (ranks[0][form] - ranks[0]["no term"]).abs().max() > 1e-4
 
 
 if __name__ == "__main__":

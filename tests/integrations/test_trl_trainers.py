@@ -3,7 +3,7 @@
 import pytest
 import torch
 from trl.kernels import ChunkedLogProbFunction
-from trl_job import Tuning, by_hand, moved_by, trl_trainer
+from trl_job import Tuning, assert_matches_a_loop, moved_by, trl_trainer
 
 from sgdhess_fused.hessian.checkpoint import block
 from sgdhess_fused.integrations._trl import chunked_log_probs
@@ -22,9 +22,7 @@ SETTINGS = {
 @pytest.mark.parametrize("task", ["sft", "dpo"])
 def test_it_matches_a_loop(task, name, tmp_path):
     job = Tuning(task, **SETTINGS[name])
-    moved, expected = moved_by(trl_trainer(job, tmp_path), job), by_hand(job)
-    assert (moved - expected).norm() < (0.04 if job.bf16 else 1e-5) * expected.norm()
-    assert (by_hand(job, correction=0) - expected).norm() > 0.2 * expected.norm()
+    assert_matches_a_loop(moved_by(trl_trainer(job, tmp_path), job), job)
 
 
 def test_dpo_keeps_the_second_order_checkpoint(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from training import build, flat, network
 
@@ -31,6 +32,7 @@ class Job:
     clip: float | None = None
     precision: str = "no"
     ranks: int = 1
+    fsdp2: str | None = None  # the form of its checkpoints: "FULL" or "SHARDED"
     device: str = "cpu"  # the model and the data start on the CPU, for the library to move
 
     @property
@@ -55,6 +57,10 @@ class Job:
     def scaler(self):
         # The first steps overflow.
         return torch.amp.GradScaler(self.device, 2.0**19, enabled=self.precision == "fp16")
+
+
+def whole(params):
+    return flat(p.full_tensor() if isinstance(p, DTensor) else p for p in params)
 
 
 def by_hand(job, library, *, clips_by_itself=False):

@@ -9,9 +9,8 @@ import tokenizers
 import torch
 import transformers
 import trl
-from torch.distributed.tensor import DTensor
 from torch.nn import functional
-from training import flat
+from trainer_job import whole
 
 from sgdhess_fused.integrations.hf_trainer import HessianTrainerMixin
 
@@ -72,8 +71,7 @@ def tokenizer():
 
 
 def trained(model):
-    params = [p for p in model.parameters() if p.requires_grad]
-    return flat(p.full_tensor() if isinstance(p, DTensor) else p for p in params)
+    return whole(p for p in model.parameters() if p.requires_grad)
 
 
 def trl_trainer(job, folder, ranks=1, **changes):
@@ -139,3 +137,9 @@ def by_hand(job, correction=CORRECTION):
         optimizer.step()
         schedule.step()
     return trained(model) - trained(job.model())
+
+
+def assert_matches_a_loop(moved, job):
+    expected = by_hand(job)
+    assert (moved - expected).norm() < (0.04 if job.bf16 else 1e-5) * expected.norm()
+    assert (by_hand(job, correction=0) - expected).norm() > 0.2 * expected.norm()

@@ -51,6 +51,8 @@ class ShardedPasses(Passes):
         super().__init__(graph.outputs[0], params, directions)
         self.graph, self._states = graph, states
         groups, ours = fsdp.groups_of(states), set(map(id, params))
+        for group in groups:  # a reference pass may have run with the weights frozen
+            fsdp.refresh_requires_grad(group)
         self._leaves = leaves(groups)
         self._groups = {
             group: GroupDirections(number, group, ours, directions)

@@ -214,6 +214,16 @@ def evaluated_between(model, opt, batch, share=1):
     (corrected * share).backward()
 
 
+def frozen_for_a_reference_pass(model, opt, batch, share=1):
+    """As peft switches an adapter off."""
+    for weight in (2, 0):
+        loss = loss_of(model, batch)
+        with torch.no_grad():
+            loss_of(model.requires_grad_(False), batch)
+        model.requires_grad_(True)
+        (opt.correct(loss, weight) * share / 2).backward()
+
+
 def with_a_plain_part(model, opt, batch, share=1):
     loss = loss_of(model, batch)
     ((opt.correct(loss) + 0.5 * loss_of(model, part(batch, 0, 2))) * share).backward()
@@ -240,6 +250,7 @@ def with_an_input_gradient(model, opt, batch, share=1):
         summed_after,
         two_forward_passes,
         evaluated_between,
+        frozen_for_a_reference_pass,
         with_a_plain_part,
         after_a_dropped_batch,
         scaled_by_the_batch,

@@ -45,7 +45,7 @@ def register_second_derivative(function: Any, equivalent: Callable[..., Any]) ->
             was given to `register_autograd`. It may be another library's.
         equivalent: takes the same arguments and returns the same outputs, by differentiable torch
             operations and with no random numbers. An output that the loss may not use can be a
-            function without arguments, which is called if that output has a gradient.
+            function without arguments. After the first check, it runs only if the loss uses it.
 
     Raises:
         TypeError: `function` is neither, or `equivalent` is not callable.

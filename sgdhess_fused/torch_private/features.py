@@ -148,11 +148,15 @@ FEATURES = [
         for operator, module, words in [
             ("FSDP1's marks", f"{_FSDP}._common_utils", ("_fsdp_flattened",)),
             ("FSDP2's modules", "torch.distributed._composable_state", ("_module_state_mapping",)),
-            ("FSDP2's groups", f"{_FSDP}._fully_shard._fsdp_state", ("self._fsdp_param_groups?",)),
+            (
+                "FSDP2's groups",
+                f"{_FSDP}._fully_shard._fsdp_state",
+                ("self._fsdp_param_groups?", "self._comm_ctx"),
+            ),
             (
                 "FSDP2's parameters",
                 f"{_FSDP}._fully_shard._fsdp_param_group",
-                ("fsdp_params", "sharded_param"),
+                ("fsdp_params", "sharded_param", "_unsharded_param"),
             ),
             (
                 "DDP around tensor parallelism",

@@ -254,6 +254,27 @@ def test_a_registered_function_is_exact(make, around, way):
 
 
 @each_way
+def test_an_equivalents_lazy_output_runs_only_if_it_is_used(way):
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        ctx.slope = x.cos()
+        return x.sin(), x * 2
+
+    def backward(ctx, up, other):
+        return up * ctx.slope + (0 if other is None else other * 2)
+
+    custom, calls = function(forward, backward), []
+    register_second_derivative(custom, lambda x: (x.sin, lambda: calls.append(1) or x * 2))
+
+    def loss_with(sine):
+        return lambda model, t: sine(model(batch(model, t)[0])).square().mean()
+
+    got = by_the_package(loss_with(lambda x: custom.apply(x)[0]), way)
+    assert_same_weights(got, by_differences(loss_with(torch.sin)), 1e-9)
+    assert len(calls) == 1  # by the check against the Function
+
+
+@each_way
 def test_a_wrong_equivalent_is_refused(way):
     register_second_derivative(custom := fused_entropy(), lambda z, y: z.square().sum())
     with pytest.raises(RuntimeError, match="different gradients"):

@@ -151,6 +151,36 @@ def test_training_a_hugging_face_model(checkpointed):
     assert distance(displacement(False), displacement(True)) < 1e-5
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "qwen3_moe"])
+def test_an_auxiliary_loss_gives_the_same_weights_with_checkpointing(kind):
+    transformers = pytest.importorskip("transformers")
+    ids = torch.arange(24).view(3, 8) * 5 % 31
+
+    def displacement(coefficient, checkpointed):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=31, hidden_size=16, intermediate_size=16, moe_intermediate_size=8,
+            shared_expert_intermediate_size=8, num_hidden_layers=2, num_attention_heads=2,
+            num_key_value_heads=1, num_experts=4, num_experts_per_tok=2, initializer_range=0.2,
+            output_router_logits=True, router_aux_loss_coef=coefficient, use_cache=False,
+        )  # fmt: skip
+        model = transformers.AutoModelForCausalLM.from_config(config).train()
+        if checkpointed:
+            enable_checkpointing(model)
+        params = list(model.parameters())
+        opt, start = SGDHess(params, lr=0.02), flat(params, params)
+        for _ in range(3):
+            opt.zero_grad()
+            opt.correct(loss := model(ids, labels=ids).loss).backward()
+            opt.step()
+        assert ("_BlockBackward" in node_names(loss)) == checkpointed
+        return flat(params, params) - start
+
+    want = displacement(1.0, False)
+    assert distance(displacement(1.0, True), want) < 1e-5
+    assert distance(displacement(0.0, True), want) > 1e-2
+
+
 def test_checkpointing_refuses_other_models():
     with pytest.raises(ValueError, match=r"Linear is not a transformers model"):
         enable_checkpointing(nn.Linear(2, 2))

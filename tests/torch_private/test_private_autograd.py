@@ -182,3 +182,12 @@ def test_a_node_tells_its_dtype():
     x = torch.ones(1, requires_grad=True)
     assert private.receives_float16(x.half().grad_fn)
     assert not private.receives_float16(x.half().float().grad_fn)
+
+
+def test_a_tensor_becomes_another_for_all_who_hold_it():
+    x, calls = torch.ones((), requires_grad=True), []
+    (held := x * 2).register_hook(lambda _: calls.append("old"))
+    private.become(held, x * 3)
+    held.register_hook(lambda _: calls.append("new"))
+    held.backward()
+    assert (held.item(), x.grad.item(), calls) == (3, 3, ["new"])

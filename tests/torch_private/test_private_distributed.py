@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -96,3 +97,9 @@ def test_a_callback_runs_last_and_its_error_reaches_the_caller():
     y.grad_fn.register_hook(lambda *_: after_this_backward(callback))
     with pytest.raises(ValueError, match="gradient 2"):
         y.backward()
+
+
+def test_a_wrappers_checkpoint_can_be_replaced():
+    model = nn.Sequential(checkpoint_wrapper(inner := nn.Linear(2, 2)))
+    private.set_wrapped_checkpoints(model, lambda *args: args)
+    assert model(7) == (inner, 7)

@@ -69,3 +69,15 @@ def test_retain_grad_still_works_and_is_noted_while_the_tensor_lives():
     assert identity in map(id, engine.tensors_retaining_grad())
     del y
     assert identity not in map(id, engine.tensors_retaining_grad())
+
+
+def test_a_node_knows_what_this_pass_wants():
+    x, y, found = leaf(), leaf(), []
+    left, right = x.sin(), y.sin()
+    product = (left * right).grad_fn
+    (z := left * right).grad_fn.register_prehook(
+        lambda _: found.append((engine.wanted_gradients(z.grad_fn), engine.will_run(product)))
+    )
+    torch.autograd.grad(z, x, retain_graph=True)
+    z.backward()
+    assert found == [([True, False], False), ([True, True], False)]

@@ -1,6 +1,7 @@
 """correct() under fully_shard gives one process's weights, in float64."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from sgdhess_fused import hvp
+from sgdhess_fused import checkpoint, hvp, register_second_derivative
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:AdaptiveSGDHess found")]
 
@@ -333,6 +334,38 @@ def test_products_by_themselves(calls):
             opt.step(hvps=given(model, opt, share(batch)))
         results.append(flat(model.parameters()))
     assert_near(*results)
+
+
+@pytest.mark.parametrize("calls", ["outside", "inside", "both"])
+@one_pass_and_two
+@on_ranks_and_gpus(2)
+def test_side_outputs(calls, groups):
+    def with_a_side_loss(model, opt, batch, share=1):
+        found = []
+        for block in model.blocks:
+            block.layers[1].found = found
+        loss = loss_of(model, batch) + torch.stack(found).softmax(-1).square().mean()
+        (opt.correct(loss) * share).backward()
+
+    model, alone = sharded(Model(calls)), Model()
+    for block in (*model.blocks, *alone.blocks):
+        block.layers[1].register_forward_hook(lambda layer, _, y: layer.found.append(y))
+    assert_matches(model, alone, groups=groups, backward=with_a_side_loss)
+
+
+@on_ranks_and_gpus(2)
+def test_a_registered_equivalent_that_checkpoints():
+    """Only the gradient of that checkpoint is used, so its own backward never runs."""
+
+    class Marked(Cubed):
+        backward = staticmethod(torch.autograd.function.once_differentiable(Cubed.backward))
+
+    register_second_derivative(Marked, functools.partial(checkpoint, lambda x, w: x * w**3))
+    model, alone = Model("inside"), Model()
+    for each, function in ((model, Marked), (alone, Cubed)):
+        for block in each.blocks:
+            block.register_forward_hook(lambda b, _, y, f=function: f.apply(y, b.gate.bias))
+    assert_matches(sharded(model), alone)
 
 
 class Cubed(torch.autograd.Function):

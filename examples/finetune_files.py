@@ -47,8 +47,8 @@ def load_checkpoint(path: Path, settings: dict[str, Any]) -> dict[str, Any] | No
     afresh = "choose another --output to start afresh"
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        saved = checkpoint["settings"]
-    except (RuntimeError, OSError, EOFError, LookupError, pickle.UnpicklingError):
+        saved = {"--fsdp": False} | checkpoint["settings"]  # which older ones lack
+    except (RuntimeError, OSError, EOFError, LookupError, TypeError, pickle.UnpicklingError):
         raise InputError(f"{path} is damaged, or not this program's: {afresh}.") from None
     changes = [
         f"{name} was {saved.get(name)} and is now {value}"

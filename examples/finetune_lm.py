@@ -1,7 +1,7 @@
 """Fine-tune a pretrained language model on a text file with AdamHess.
 
     python examples/finetune_lm.py book.txt
-    torchrun --nproc-per-node 2 examples/finetune_lm.py book.txt
+    torchrun --nproc-per-node 2 examples/finetune_lm.py book.txt --fsdp
 
 The same command resumes an interrupted run. The result is OUTPUT/model, for `from_pretrained`.
 """
@@ -22,9 +22,12 @@ import torch
 import torch.distributed as dist
 from finetune_files import InputError, load_checkpoint, read_text, save_checkpoint
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
 
 from sgdhess_fused import AdamHess, twice_differentiable
 from sgdhess_fused.integrations.hf_checkpointing import enable_checkpointing
@@ -64,6 +67,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--precision", "bf16", "fp32 is faster on most CPUs", choices=["bf16", "fp32"])
     option("--save-every", 20, "steps between checkpoints", type=count)
     option("--seed", 0, "for the data order and dropout", type=int)
+    parser.add_argument("--fsdp", action="store_true", help="shard with FSDP2, in place of DDP")
     return parser.parse_args(argv)
 
 
@@ -112,6 +116,14 @@ def learning_rate(step: int, args: argparse.Namespace) -> float:
     return args.lr * min((step + 1) / warmup, (args.steps - step) / (args.steps - warmup + 1))
 
 
+def shard_by_layer(model: nn.Module, device: torch.device, precision: str) -> None:
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(torch.bfloat16 if precision == "bf16" else None, torch.float32)
+    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    for unit in (*reversed(layers), model):  # each before any that contains it
+        fully_shard(unit, mesh=mesh, mp_policy=policy)
+
+
 class Run:
     def __init__(self, args: argparse.Namespace, device: torch.device) -> None:
         self.args, self.device = args, device
@@ -121,9 +133,12 @@ class Run:
         )
         torch.manual_seed(args.seed)
         model = from_pretrained(AutoModelForCausalLM, args.model, dtype=torch.float32)
-        self.model = self.replica = model.to(device)
-        enable_checkpointing(self.model)
-        if is_distributed:
+        self.model = self.replica = model
+        enable_checkpointing(model)
+        if args.fsdp:
+            shard_by_layer(model, device, args.precision)
+        model.to(device)
+        if is_distributed and not args.fsdp:
             # With this flag DDP keeps its first buckets, so a resumed run sums in the same order.
             self.replica = DistributedDataParallel(self.model, find_unused_parameters=True)
         params = list(self.model.parameters())
@@ -132,6 +147,23 @@ class Run:
             {"params": [p for p in params if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self.optimizer = AdamHess(groups, lr=args.lr, correction=args.correction)
+
+    def state(self) -> dict[str, Any]:
+        """Whole on the first process. All must ask."""
+        if not self.args.fsdp:
+            return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        model, optimizer = get_state_dict(self.model, self.optimizer, options=whole)
+        return {"model": model, "optimizer": optimizer}
+
+    def load(self, model: dict[str, Any], optimizer: dict[str, Any]) -> None:
+        if self.args.fsdp:
+            states = {"model_state_dict": model, "optim_state_dict": optimizer}
+            whole = StateDictOptions(full_state_dict=True)
+            set_state_dict(self.model, self.optimizer, **states, options=whole)
+        else:
+            self.model.load_state_dict(model)
+            self.optimizer.load_state_dict(optimizer)
 
     def report(self, line: str) -> None:
         if self.rank == 0:
@@ -186,7 +218,15 @@ def settings_of(args: argparse.Namespace, sequences: Tensor) -> dict[str, Any]:
     }
 
 
+def save(run: Run, path: Path, progress: dict[str, Any]) -> None:
+    state = run.state()
+    if run.rank == 0:
+        save_checkpoint(path, state | progress)
+
+
 def finetune(args: argparse.Namespace, device: torch.device) -> None:
+    if args.fsdp and not dist.is_initialized():
+        raise InputError("--fsdp shards over processes. Start them with torchrun.")
     text = read_text(args.text)
     tokenizer = from_pretrained(AutoTokenizer, args.model)
     sequences = to_sequences(text, tokenizer, args)
@@ -202,8 +242,7 @@ def finetune(args: argparse.Namespace, device: torch.device) -> None:
     run, first = Run(args, device), 0
     if checkpoint is not None:
         first = checkpoint["step"]
-        run.model.load_state_dict(checkpoint.pop("model"))
-        run.optimizer.load_state_dict(checkpoint.pop("optimizer"))
+        run.load(checkpoint.pop("model"), checkpoint.pop("optimizer"))
         run.report(f"resuming from {path}")
     if run.ranks > 1:
         firsts: list[int | None] = [None] * run.ranks
@@ -218,13 +257,13 @@ def finetune(args: argparse.Namespace, device: torch.device) -> None:
     for step in steps:
         loss, done = run.train_step(step, training), step + 1
         steps.set_postfix(loss=f"{loss:.4f}", refresh=False)
-        if run.rank == 0 and (done % args.save_every == 0 or done == args.steps):
-            state = {"model": run.model.state_dict(), "optimizer": run.optimizer.state_dict()}
-            save_checkpoint(path, state | {"step": done, "settings": settings})
+        if done % args.save_every == 0 or done == args.steps:
+            save(run, path, {"step": done, "settings": settings})
             run.report(f"step {done}: training loss {loss:.4f}, saved")
+    run.report(f"step {args.steps}: held-out loss {run.held_out_loss(held_out):.4f}")
+    weights = run.state()["model"]
     if run.rank == 0:
-        run.report(f"step {args.steps}: held-out loss {run.held_out_loss(held_out):.4f}")
-        run.model.save_pretrained(args.output / "model")
+        run.model.save_pretrained(args.output / "model", state_dict=weights)
         tokenizer.save_pretrained(args.output / "model")
         run.report(f"the model is in {args.output / 'model'}")
 

@@ -8,12 +8,13 @@ import unicodedata
 
 import finetune_files
 import finetune_lm
+import psutil
 import pytest
 import tokenizers
 import torch
 import transformers
 from training import assert_identical, assert_same_weights, flat
-from two_processes import ON_CPU, torchrun
+from two_processes import ON_CPU, environment, launcher, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -129,6 +130,31 @@ def test_two_processes_train_as_one_with_twice_the_accumulation(command, run, we
     assert (weights("two") - run("adamw", alone, "--correction 0")).abs().max() > 1e-2
     with pytest.raises(SystemExit, match="number of processes was 2 and is now 1"):
         run("two", "--precision fp32")
+
+
+def test_a_killed_fsdp2_run_resumes_to_the_same_bits(command, run, weights, tmp_path):
+    options = "--precision fp32 --steps 8 --save-every 1"
+    killed = [finetune_lm.__file__, *command("killed", options, "--fsdp")]
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    with psutil.Popen([sys.executable, *launcher(), *killed], env=environment(), **pipes) as agent:
+        next(line for line in agent.stdout if line.startswith("step 2: training loss"))
+        for process in (*agent.children(), agent):
+            process.kill()
+    assert 2 <= torch.load(tmp_path / "killed" / "checkpoint.pt")["step"] < 8
+
+    torchrun(*killed)
+    torchrun(finetune_lm.__file__, *command("whole", options, "--fsdp"))
+    assert_identical(weights("killed"), weights("whole"))
+    assert_same_weights(weights("whole"), run("one", options, "--accumulate 4"), 1e-4)
+    with pytest.raises(SystemExit, match="--fsdp was True and is now False"):
+        run("whole", options)
+    with pytest.raises(SystemExit, match="Start them with torchrun"):
+        run("alone", "--fsdp")
+
+
+def test_a_checkpoint_that_knows_of_no_fsdp_is_one_without(tmp_path):
+    finetune_files.save_checkpoint(path := tmp_path / "checkpoint.pt", {"settings": {}, "step": 1})
+    assert finetune_files.load_checkpoint(path, {"--fsdp": False})["step"] == 1
 
 
 def test_a_finished_run_is_left_as_it_is(run):

@@ -15,11 +15,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def python(*arguments):
+def environment():
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
-    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, **ON_CPU, "PYTHONPATH": paths}
+    return {"GLOO_SOCKET_IFNAME": "lo", **os.environ, **ON_CPU, "PYTHONPATH": paths}
+
+
+def python(*arguments):
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    with subprocess.Popen([sys.executable, *arguments], env=environment, **pipes) as process:
+    with subprocess.Popen([sys.executable, *arguments], env=environment(), **pipes) as process:
         try:
             output, _ = process.communicate(timeout=300)
         finally:
@@ -27,6 +30,10 @@ def python(*arguments):
     assert process.returncode == 0, output[-6000:]
 
 
-def torchrun(*arguments):
+def launcher():
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    python("-m", "torch.distributed.run", "--nproc-per-node=2", *address, *arguments)
+    return ["-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+
+
+def torchrun(*arguments):
+    python(*launcher(), *arguments)

@@ -34,8 +34,8 @@ WIDE = {"COLUMNS": "240"}  # pytest cuts the summary of a failure to this width
 MOST_WORKERS = 8  # each holds a CUDA context
 # They get a process each: the trainers are slow to import, and a collective can hang.
 OWN_STAGE = {
-    "trainers": "tests/integrations/test_trainers_on_device.py",
-    "nccl": "tests/distributed/test_one_rank.py",
+    "trainers": ("tests/integrations/test_trainers_on_device.py",),
+    "nccl": ("tests/distributed/test_one_rank.py", "tests/distributed/shard", "tests/hessian/fsdp"),
 }
 
 
@@ -60,8 +60,8 @@ def plan(machine: Machine, checkout: Path) -> list[Stage]:
             _tests("other-tests", 110, machine, *kernel_tests, "-k", "not native"),
             obstacle=gpu_only,
         ),
-        _tests("trainers", 35, machine, OWN_STAGE["trainers"]),
-        _tests("nccl", 25, machine, OWN_STAGE["nccl"]),
+        _tests("trainers", 35, machine, *OWN_STAGE["trainers"]),
+        _tests("nccl", 100, machine, *OWN_STAGE["nccl"]),
         _update("update", 70, machine, eager_rivals),
         _sanitizer("memcheck", 40, machine),
         _steps(
@@ -80,7 +80,7 @@ def gpu_test_files(checkout: Path) -> list[str]:
     paths = sorted(checkout.glob("tests/**/test_*.py"))
     found = [path for path in paths if mentions.search(path.read_text(encoding="utf-8"))]
     names = [path.relative_to(checkout).as_posix() for path in found]
-    return [name for name in names if name not in OWN_STAGE.values()]
+    return [name for name in names if not any(map(name.startswith, OWN_STAGE.values()))]
 
 
 def _without_gpu(machine: Machine) -> str | None:

@@ -26,7 +26,7 @@ _successors = WeakIdKeyDictionary()
 def shard(model: Model, mesh: "DeviceMesh | None" = None) -> Model:
     """Cut `model`'s parameters across ranks, in place, as ZeRO-3 does. Returns `model`.
 
-    Unlike FSDP it leaves autograd in sight of every collective, so `correct()` is exact. Each rank
+    It gathers one tensor at a time, with no prefetch, so prefer `fully_shard` (FSDP2). Each rank
     feeds its own batch, and gradients are the mean over the ranks. Build the optimizer afterwards.
 
     Args:

@@ -3,11 +3,13 @@
 import collections
 import copy
 import importlib.util
+import threading
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from gloo_ranks import on_ranks, run
+from gloo_ranks import on_ranks, on_ranks_and_gpus, run
 from ranked_training import (
     RULES,
     alone,
@@ -22,6 +24,7 @@ from ranked_training import (
     my_share,
     network,
     part,
+    place,
     refused,
     squared_error,
     train,
@@ -33,6 +36,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sgdhess_fused import checkpoint, shard
+from sgdhess_fused.distributed.shard import lockstep
 
 pytestmark = pytest.mark.slow
 
@@ -348,3 +352,24 @@ def check_language_model(name, bound):
     assert_near(
         moved, train(twin, RULES["clipped"](twin.parameters()), data, loss_of=loss_of), bound
     )
+
+
+@on_ranks_and_gpus(2)
+def test_one_thread_issues_the_collectives_in_one_order():
+    """autograd orders nodes by a count for each thread, which here differs between the ranks."""
+    torch.autograd.set_multithreading_enabled(True)
+    x, issued = torch.ones((), device=place(), requires_grad=True), []
+    for _ in range(500 * dist.get_rank()):
+        x.sin()
+    model = shard(network().to(place()), mesh())
+    data = [tuple(t.to(place()) for t in batch) for batch in my_share(batches())]
+
+    def record(_, collective):
+        issued.append((collective, threading.current_thread() is threading.main_thread()))
+
+    with mock.patch.object(lockstep, "record", record):
+        train(model, RULES["adam"](model.parameters()), data)
+    dist.all_gather_object(all_issued := [None] * dist.get_world_size(), issued)
+    assert all(each == issued for each in all_issued)
+    assert {on_main for _, on_main in issued} == {True}
+    assert not torch.autograd.is_multithreading_enabled()

@@ -1,6 +1,5 @@
 """shard() gives the single process's weights."""
 
-import collections
 import copy
 import importlib.util
 import threading
@@ -9,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from collectives import Collectives
 from gloo_ranks import on_ranks, on_ranks_and_gpus, run
 from ranked_training import (
     RULES,
@@ -33,7 +33,6 @@ from ranked_training import (
 )
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sgdhess_fused import checkpoint, shard
 from sgdhess_fused.distributed.shard import lockstep
@@ -158,21 +157,6 @@ def test_a_penalty_on_the_weights_outside_the_forward_pass():
         train(model, opt, data, drop_in, with_penalty)
 
 
-class Operators(TorchDispatchMode):
-    """Counts above gloo, which makes a reduce-scatter out of an all-reduce."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = collections.Counter()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        if "c10d" in operator.namespace:
-            self.counts[operator.overloadpacket.__name__] += 1
-        return operator(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize(
     ("call", "groups", "gathers", "scatters"),
     [
@@ -191,16 +175,16 @@ def test_traffic_for_each_weight(call, groups, gathers, scatters):
     model = shard(nn.Sequential(network()[:3], network()[3:5]))
     opt, (first, second) = RULES["adam"](groups(model)), my_share(batches(steps=2))
     train(model, opt, [first], loss_of=loss_of)
-    with Operators() as operators:
+    with Collectives() as issued:
         corrected(opt, loss_of(model, second))
         opt.step()
-    counts = {op: n for op, n in operators.counts.items() if op.startswith(("all", "reduce_"))}
     weights = len(list(model.parameters()))
-    assert counts == {
-        "all_gather_into_tensor": gathers * weights,
-        "reduce_scatter_tensor": scatters * weights,
-        "allreduce_": 3,  # the checks that the ranks agree, and that the term is finite
-    }, counts
+    # The all-reduces check that the ranks agree, and that the term is finite.
+    assert issued.counts == {
+        "gather": gathers * weights,
+        "scatter": scatters * weights,
+        "reduce": 3,
+    }
 
 
 class Awkward(nn.Module):

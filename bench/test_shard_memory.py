@@ -1,6 +1,6 @@
 """Each rank's peak memory for an AdamHess step under FSDP2 and under shard().
 
-`pytest bench/test_shard_memory.py -s` prints the figures of docs/distributed.md.
+`pytest bench/test_shard_memory.py -s` prints the figures of docs/performance.md.
 """
 
 import functools
@@ -37,12 +37,12 @@ def test_fsdp2_needs_little_more_than_shard():
 
 
 def test_peak_memory_falls_with_the_number_of_ranks():
+    assert peak(2, "shard") < 0.6 * peak(1, "shard")
+    assert peak(4, "shard") < 0.6 * peak(2, "shard")
+    assert peak(4, "fsdp2") < 0.65 * peak(2, "fsdp2")  # on one rank it gathers nothing
     for wrapper in ("fsdp2", "shard"):
-        one, two, four = (peak(ranks, wrapper) for ranks in (1, 2, 4))
-        assert two < 0.6 * one
-        assert four < 0.65 * two
         # Without checkpoints, every gathered weight stays until the second pass.
-        assert four < peak(4, wrapper, checkpointed=False) - 0.5
+        assert peak(4, wrapper) < peak(4, wrapper, checkpointed=False) - 0.5
 
 
 def test_a_pass_of_its_own_holds_the_whole_product():

@@ -1,6 +1,6 @@
 """The time and the collectives of a step on two gloo ranks, against AdamW's under FSDP2.
 
-`pytest bench/test_sharded_step.py -s` prints the figures of docs/distributed.md.
+`pytest bench/test_sharded_step.py -s` prints the figures of docs/performance.md.
 """
 
 import statistics

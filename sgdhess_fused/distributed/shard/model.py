@@ -30,7 +30,8 @@ def shard(model: Model, mesh: "DeviceMesh | None" = None) -> Model:
     feeds its own batch, and gradients are the mean over the ranks. Build the optimizer afterwards.
 
     Args:
-        model: all ranks start from the first rank's weights and buffers. Scalars are replicated.
+        model: all ranks start from the first rank's weights and buffers. Buffers then stay
+            local. Weights are cut along dimension 0, and scalars are replicated.
         mesh: parameters are cut along its last dimension and replicated along any others. The
             default is every rank, on the kind of device that the model is on.
 

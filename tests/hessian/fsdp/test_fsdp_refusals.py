@@ -1,5 +1,7 @@
 """What FSDP2 cannot serve raises on every rank, and leaves the ranks able to go on."""
 
+import importlib.util
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,7 +23,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from sgdhess_fused import NonfiniteTermError
+from sgdhess_fused import AdamHess, NonfiniteTermError
 from sgdhess_fused.hessian.gradients import differentiable_gradients
 
 pytestmark = pytest.mark.slow
@@ -41,6 +43,12 @@ def test_offloading():
     with refused(model, r"CPU offloading.*lookahead=True"):
         once(model, build("adam", model.parameters()), data()[0])
 
+    def plain(model, opt, batch, share=1):
+        (loss_of(model, batch) * share).backward()
+
+    model = sharded(Model(), offload_policy=CPUOffloadPolicy(pin_memory=False))
+    assert_matches(model, Model(), backward=plain, lookahead=True)
+
 
 @on_ranks(4)
 def test_tensor_parallelism_inside():
@@ -49,6 +57,36 @@ def test_tensor_parallelism_inside():
     sharded(model, [], mesh=mesh(2, 2)["data"])
     with refused(model, r"tensor parallelism.*lookahead=True"):
         once(model, build("adam", model.parameters()), data()[0])
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
+@on_ranks(2)
+def test_float8_gathers():
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    def gathered_in_float8():
+        torch.manual_seed(0)
+        config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+        return sharded(
+            convert_to_float8_training(nn.Sequential(nn.Linear(16, 16)), config=config), []
+        )
+
+    model, x = gathered_in_float8(), torch.randn(16, 16)
+    with refused(model, r"as for float8.*lookahead=True"):
+        build("adam", model.parameters()).correct(model(x).square().mean())
+
+    def losses(make):
+        opt = make((model := gathered_in_float8()).parameters())
+        for _ in range(3):
+            opt.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            opt.step()
+            yield loss.item()
+
+    options = dict(lookahead=True, correction=0, backend="reference")
+    ours = list(losses(lambda params: AdamHess(params, 0.01, **options)))
+    assert ours == pytest.approx(list(losses(lambda p: torch.optim.AdamW(p, 0.01))), rel=1e-3)
+    assert ours[2] < 0.9 * ours[0]
 
 
 @on_ranks(2)

@@ -154,6 +154,9 @@ class Run:
             return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
         model, optimizer = get_state_dict(self.model, self.optimizer, options=whole)
+        gathered: dict[Tensor, Any] = {}  # so that a tied weight is saved once
+        for name, param in self.model.named_parameters(remove_duplicate=False) if model else ():
+            model[name] = gathered.setdefault(param, model[name])
         return {"model": model, "optimizer": optimizer}
 
     def load(self, model: dict[str, Any], optimizer: dict[str, Any]) -> None:

@@ -146,6 +146,10 @@ def test_a_killed_fsdp2_run_resumes_to_the_same_bits(command, run, weights, tmp_
     torchrun(finetune_lm.__file__, *command("whole", options, "--fsdp"))
     assert_identical(weights("killed"), weights("whole"))
     assert_same_weights(weights("whole"), run("one", options, "--accumulate 4"), 1e-4)
+    sizes = {
+        (tmp_path / name / "model/model.safetensors").stat().st_size for name in ("whole", "one")
+    }
+    assert len(sizes) == 1  # the tied head is left out
     with pytest.raises(SystemExit, match="--fsdp was True and is now False"):
         run("whole", options)
     with pytest.raises(SystemExit, match="Start them with torchrun"):

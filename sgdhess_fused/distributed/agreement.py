@@ -59,11 +59,20 @@ class Agreement:
         self._is_open = True
         return flag
 
+    def on_any_rank(self, next_step: object, flags: Sequence[bool]) -> list[bool]:
+        """As `check`, for as many flags as `next_step` implies."""
+        self.check(next_step)
+        return list(map(bool, self._largest(flags) if self._is_open and flags else flags))
+
     def _exchange(self, checksum: int, *, has_failed: bool, flag: bool) -> tuple[bool, bool, bool]:
-        found = [checksum, -checksum, int(has_failed), int(flag)]
-        if self._ranks.size > 1:
-            module = torch.get_device_module(self._device_type)
-            with module.stream(module.Stream()):  # so that the host waits for no arithmetic
-                self._ranks.max_(values := torch.tensor(found, device=self._device_type))
-                found = values.tolist()
+        found = self._largest([checksum, -checksum, has_failed, flag])
         return found[0] != -found[1], bool(found[2]), bool(found[3])
+
+    def _largest(self, numbers: Sequence[int]) -> Sequence[int]:
+        if self._ranks.size == 1:
+            return numbers
+        module = torch.get_device_module(self._device_type)
+        with module.stream(module.Stream()):  # so that the host waits for no arithmetic
+            values = torch.tensor(numbers, dtype=torch.int64, device=self._device_type)
+            self._ranks.max_(values)
+            return values.tolist()

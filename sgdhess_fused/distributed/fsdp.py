@@ -66,10 +66,10 @@ def all_gather(tensors: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
     ]
 
 
-def mean_over_ranks(whole: Tensor, param: Any) -> Tensor:
-    """The mean of each rank's `whole`, sharded as `param` is."""
+def mean_over_ranks(whole: Tensor, param: Any, divisor: float | None) -> Tensor:
+    """The mean of each rank's `whole`, or their sum over `divisor`, sharded as `param` is."""
     from torch.distributed.tensor import DTensor, Partial
 
     mesh = param.device_mesh
     terms = DTensor.from_local(whole.to(param.dtype).contiguous(), mesh, [Partial()] * mesh.ndim)
-    return terms.redistribute(placements=param.placements) / mesh.size()
+    return terms.redistribute(placements=param.placements) / (divisor or mesh.size())

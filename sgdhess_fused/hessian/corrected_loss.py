@@ -12,7 +12,7 @@ from sgdhess_fused import devices
 from sgdhess_fused.distributed.dtensor import Ranks, is_sharded, local, local_operand, shard_count
 from sgdhess_fused.hessian.derivatives import registry
 from sgdhess_fused.hessian.derivatives.graph import Graph
-from sgdhess_fused.hessian.gradients import has_value
+from sgdhess_fused.hessian.gradients import has_value, in_inner_pass
 from sgdhess_fused.hessian.limit import Limit, Scaled, limit_for, measure, without_nonfinite
 from sgdhess_fused.hessian.linearity import refuse_nonlinear_use
 from sgdhess_fused.hessian.passes import Passes
@@ -83,17 +83,18 @@ class CorrectedLoss(torch.autograd.Function):
     ) -> Tensor:
         ctx.term, ctx.gradients, ctx.count = term, backward, len(others)
         ctx.save_for_backward(loss)
+        ctx.set_materialize_grads(False)
         return loss.clone()
 
     @staticmethod
     @disable_dynamo
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # Under create_graph=True this is just the loss: another optimizer may be asking.
-        if torch.is_grad_enabled():
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        # In another optimizer's passes this is just the loss.
+        if torch.is_grad_enabled() or (upstream is None and in_inner_pass()):
             return None, None, upstream, *[None] * ctx.count
         begin_backward(ctx, ctx.term)
-        _ = ctx.saved_tensors  # raises, before the term is recorded, if the graph was freed
-        return None, None, *ctx.gradients(upstream)
+        (loss,) = ctx.saved_tensors  # raises, before the term is recorded, if the graph was freed
+        return None, None, *ctx.gradients(torch.zeros_like(loss) if upstream is None else upstream)
 
 
 def begin_backward(node: Node, term: HessianTerm) -> None:
@@ -133,7 +134,9 @@ def _corrected_loss(passes: Passes, term: HessianTerm) -> Tensor:
     # other leaves and retained gradients a Hessian term too, and cannot be scaled apart from g.
     retained = {tensor.grad_fn for tensor in tensors_retaining_grad()}
     has_others = len(graph.leaves) > len(params) or bool(retained and retained & set(graph.nodes))
-    needs_own_pass = has_others or has_float16 or term.max_correction is not None
+    needs_own_pass = term.max_correction is not None or passes.on_any_rank(
+        has_others or has_float16
+    )
     if not needs_own_pass and (coef := term.common_coef(params)) is not None:
         return _with_hvp_in_same_pass(passes, term, coef)
     # A limit needs the values of g, so the loss need not be backpropagated a second time.

@@ -13,6 +13,8 @@ from sgdhess_fused.hessian.derivatives.graph import Graph
 from sgdhess_fused.torch_private.autograd import gradient_hooks_muted
 from sgdhess_fused.torch_private.engine import tensors_retaining_grad
 
+_inner_passes: list[None] = []  # one for each that is running, on whichever thread
+
 
 def differentiable_gradients(
     loss: Tensor | Sequence[Tensor] | Graph,
@@ -46,6 +48,10 @@ def has_value(grad: Tensor) -> bool:
     return grad.ndim == 0 or grad.layout != torch.strided or any(grad.stride())
 
 
+def in_inner_pass() -> bool:
+    return bool(_inner_passes)
+
+
 @contextmanager
 def inner_pass(params: Sequence[Tensor]) -> Iterator[None]:
     """For a backward pass of ours, which the user's hooks and retained gradients must not see.
@@ -54,10 +60,12 @@ def inner_pass(params: Sequence[Tensor]) -> Iterator[None]:
     """
     retained = [(tensor, tensor.grad) for tensor in tensors_retaining_grad()]
     frozen = [param.requires_grad_() for param in params if not param.requires_grad]
+    _inner_passes.append(None)
     try:
         with gradient_hooks_muted(params):
             yield
     finally:
+        _inner_passes.pop()
         for param in frozen:
             param.requires_grad_(False)
         for tensor, grad in retained:

@@ -68,6 +68,10 @@ class Passes:
         """
         return contextlib.nullcontext()
 
+    def on_any_rank(self, flag: bool) -> bool:
+        """Of those that must take the same passes."""
+        return flag
+
     def prepare(self) -> None:
         """Raise now what `first` is sure to."""
         registry.prepare(self.graph, Stage.LOSS)

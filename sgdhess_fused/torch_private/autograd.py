@@ -94,6 +94,17 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor whose version is always `tensor`'s."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
 def become(tensor: Tensor, other: Tensor) -> None:
     """Make the object `tensor` stand for `other`, graph and all, for everything that holds it.
 

@@ -72,6 +72,11 @@ def offloads(group: Group) -> bool:
     return any(param.offload_to_cpu for param in group.fsdp_params)
 
 
+def divide_factor(group: Group) -> float | None:
+    """What `set_gradient_divide_factor` has put in place of the number of ranks."""
+    return group.gradient_divide_factor
+
+
 def reduces_unused(group: Group) -> bool:
     """Whether `set_reduce_scatter_unused_params`, new in torch 2.13, is on."""
     return getattr(group, "reduce_scatter_unused_params", False)

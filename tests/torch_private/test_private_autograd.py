@@ -191,3 +191,11 @@ def test_a_tensor_becomes_another_for_all_who_hold_it():
     held.register_hook(lambda _: calls.append("new"))
     held.backward()
     assert (held.item(), x.grad.item(), calls) == (3, 3, ["new"])
+
+
+def test_a_counter_follows_every_view_and_holds_no_memory():
+    view = (base := torch.ones(4))[:2]
+    assert private.base_of(view) is private.base_of(base) is base
+    counter = private.version_counter(base)
+    view.zero_()
+    assert (private.version(counter), counter.untyped_storage().nbytes()) == (1, 0)

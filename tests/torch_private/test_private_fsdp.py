@@ -83,6 +83,8 @@ def test_settings():
     model, _, groups = sharded()
     assert not fsdp.offloads(groups[0])
     assert fsdp.offloads(sharded(offload_policy=CPUOffloadPolicy(pin_memory=False))[2][0])
+    model[0].set_gradient_divide_factor(3.0)
+    assert list(map(fsdp.divide_factor, groups)) == [3.0, None, None]
     assert not fsdp.reduces_unused(groups[0])
     if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
         model.set_reduce_scatter_unused_params(True)

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.hessian.checkpoint.replay import Replay, TensorTree
-from sgdhess_fused.hessian.checkpoint.side_outputs import can_be_replaced
+from sgdhess_fused.hessian.checkpoint.side_outputs import Aliases, can_be_replaced
 from sgdhess_fused.hessian.derivatives.entries import Gradients, refuse_third_derivative
-from sgdhess_fused.hessian.fsdp import set_aside
+from sgdhess_fused.hessian.fsdp import note_replay, set_aside
 from sgdhess_fused.hessian.gradients import differentiable_gradients
 from sgdhess_fused.hessian.product import Tensors, vjp
 from sgdhess_fused.torch_private import fsdp
@@ -83,7 +83,6 @@ def _put_in_place(original: Tensor, attached: Tensor) -> Tensor:
 class _Pending(NamedTuple):
     """What a block's gradient has left for the block's backward to do."""
 
-    backward: int | None  # the pass
     output_grads: list[Tensor | None]
     tangents: Callable[[], Tensors]
 
@@ -96,15 +95,16 @@ class _Block(torch.autograd.Function):
         ctx.call, call.node = call, weakref.ref(ctx)
         ctx.save_for_backward(*sources)
         ctx.set_materialize_grads(False)
+        ctx.aliases = Aliases(outputs)
         return *(output.detach() for output in outputs), _float16_marker(call.replay)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Gradients:
         call, sources, output_grads = ctx.call, ctx.saved_tensors, incoming[:-1]
-        pending = [each for each in call.pending if each.backward == this_backward()]
-        call.pending.clear()
+        pending = call.pending.pop(this_backward(), [])
         if not pending and all(grad is None for grad in output_grads):
             return (None,) * len(ctx.needs_input_grad)
+        ctx.aliases.refuse_changes(output_grads)
         if torch.is_grad_enabled():
             grads = _BlockGradient.apply(call, len(sources), *sources, *output_grads)[:-1]
             return None, None, *grads
@@ -140,7 +140,7 @@ class _BlockGradient(torch.autograd.Function):
         node = call.node()  # out of reach if only the call's gradient is used, and not its result
         if later := node is not None and will_run(node) and set_aside(tangents):
             constants = [None if grad is None else grad.detach() for grad in output_grads]
-            call.pending.append(_Pending(this_backward(), constants, later))
+            call.pending.setdefault(this_backward(), []).append(_Pending(constants, later))
         with call.again(tensors[: ctx.source_count]) as (outputs, leaves):
             grads = _gradients(outputs, leaves, output_grads, values=False)
             wanted = [None] * len(leaves) if later else leaves
@@ -152,12 +152,13 @@ class _Call:
 
     def __init__(self, replay: Replay, places: list[int]) -> None:
         self.replay, self._places = replay, places
-        self.pending: list[_Pending] = []
+        self.pending: dict[int | None, list[_Pending]] = {}  # by backward pass
         self.node: Callable[[], Any] = lambda: None  # the block's, which holds this
 
     @contextlib.contextmanager
     def again(self, sources: Sequence[Tensor]) -> Iterator[tuple[Tensors, list[Tensor]]]:
         """Those outputs, and the leaves that stand for `sources` in their graph."""
+        note_replay(sources)
         inputs = _detached(sources[: len(sources) - len(self.replay.params)])
         with self.replay.again(inputs) as outputs:
             yield [outputs[place] for place in self._places], [*inputs, *self.replay.params]

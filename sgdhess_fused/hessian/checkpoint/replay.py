@@ -14,7 +14,6 @@ from torch.nn.attention import sdpa_kernel
 from sgdhess_fused.hessian import context, forward_state
 from sgdhess_fused.hessian.checkpoint.side_outputs import Tally, retire
 from sgdhess_fused.hessian.derivatives.graph import Graph
-from sgdhess_fused.hessian.fsdp import note_replay
 from sgdhess_fused.torch_private import fsdp, node_types
 from sgdhess_fused.torch_private.autograd import (
     gradient_hooks_muted,
@@ -118,7 +117,6 @@ class Replay:
 
         Side outputs are None if they cannot be found again, as when a hook has been removed.
         """
-        note_replay()
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(fsdp.forward_hooks_only_casting(list(self._sharded)))
@@ -235,6 +233,6 @@ def _other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor], first: in
 def _refuse_escaped_tensor(_: None) -> NoReturn:
     raise RuntimeError(
         "Backward reached a tensor that left a checkpointed module other than as its result, and "
-        "that is a custom Function's, a subclass or retains its gradient. Return that tensor, "
-        "alone or in a tuple, list or dict."
+        "that is a custom Function's, a subclass, written through a view, or retains its gradient. "
+        "Return that tensor, alone or in a tuple, list or dict."
     )

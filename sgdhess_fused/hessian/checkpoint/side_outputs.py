@@ -5,14 +5,21 @@ known again in a later run by their place among the tensors that it makes.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sgdhess_fused.torch_private.autograd import become, next_sequence_number, sequence_number
+from sgdhess_fused.torch_private.autograd import (
+    base_of,
+    become,
+    next_sequence_number,
+    sequence_number,
+    version,
+    version_counter,
+)
 
 
 class Tally(TorchFunctionMode):
@@ -43,7 +50,8 @@ class Tally(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if next_sequence_number() == first:
             return result
-        for made in result if isinstance(result, tuple | list) else (result,):
+        results = result if isinstance(result, tuple | list) else (result,)
+        for made in args[:1] if result is None else results:  # None is `x[i] = y`'s
             if can_be_replaced(made) and sequence_number(made.grad_fn) >= first:
                 if len(self._made) in self._places:
                     self.held[len(self._made)] = made
@@ -53,6 +61,28 @@ class Tally(TorchFunctionMode):
 
 def can_be_replaced(value: Any) -> bool:
     return type(value) is Tensor and value.grad_fn is not None and not value.retains_grad
+
+
+class Aliases:
+    """Outputs that share memory. A change to one after the call would be in no other's graph."""
+
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        places: dict[int, list[int]] = {}
+        for place, output in enumerate(outputs):
+            places.setdefault(id(base_of(output)), []).append(place)
+        self._groups = [
+            (group, counter := version_counter(outputs[group[0]]), version(counter))
+            for group in places.values()
+            if len(group) > 1 and type(outputs[group[0]]) is Tensor
+        ]
+
+    def refuse_changes(self, grads: Sequence[Tensor | None]) -> None:
+        for group, counter, first in self._groups:
+            if version(counter) != first and sum(grads[place] is not None for place in group) > 1:
+                raise RuntimeError(
+                    "Two outputs of a checkpointed module are views of one tensor, which was then "
+                    "changed in place. Clone one inside the module, or change it out of place."
+                )
 
 
 def retire(tensor: Tensor) -> None:

@@ -1,6 +1,8 @@
 """A group's d, gathered when a sweep reaches it, and again if a checkpoint has let go of it."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,30 +40,32 @@ class GroupDirections:
     def tangents(self, factor: Tensor, places: Sequence[int], *, again: bool) -> Tensors:
         """factor × d at `places`. With `again`, `set_aside` may let go of them."""
         wholes, found = self.gather(), list[Tensor | None]()
-        for place in places:
+        # One gather for all the checkpoints in the group, of which ranks may have more or fewer.
+        once_more = functools.cache(lambda: self.tangents(factor, places, again=False))
+        for index, place in enumerate(places):
             if (d := wholes[place]) is not None:
                 # After the gather, so that ranks may scale their losses differently.
                 d = d.mul_(factor).to(self.leaves[place].dtype)
                 if again:
-                    setattr(d, _ORIGIN, (self, factor, place))
+                    setattr(d, _ORIGIN, _Origin(self.number, once_more, index))
             found.append(d)
         return found
 
 
+class _Origin(NamedTuple):
+    group: int
+    tangents: Callable[[], Tensors]
+    place: int
+
+
 def set_aside(tangents: Tensors) -> Callable[[], Tensors] | None:
     """A function that returns `tangents` and holds no gathered d, or None if they have none."""
-    kept = [None if hasattr(tangent, _ORIGIN) else tangent for tangent in tangents]
-    places: dict[GroupDirections, dict[int, int]] = {}
-    for index, tangent in enumerate(tangents):
-        if hasattr(tangent, _ORIGIN):
-            group, factor, place = getattr(tangent, _ORIGIN)
-            places.setdefault(group, {})[index] = place
+    kept: list[Any] = [getattr(tangent, _ORIGIN, tangent) for tangent in tangents]
+    origins = [each for each in kept if isinstance(each, _Origin)]
 
     def fetch() -> Tensors:
-        found: dict[int, Tensor | None] = {}
-        for group in sorted(places, key=lambda group: group.number):
-            wholes = group.tangents(factor, list(places[group].values()), again=False)
-            found.update(zip(places[group], wholes, strict=True))
-        return [found.get(index, tangent) for index, tangent in enumerate(kept)]
+        for origin in sorted(origins, key=lambda origin: origin.group):
+            origin.tangents()
+        return [each.tangents()[each.place] if isinstance(each, _Origin) else each for each in kept]
 
-    return fetch if places else None
+    return fetch if origins else None

@@ -23,9 +23,9 @@ from sgdhess_fused.torch_private import fsdp, node_types
 from sgdhess_fused.torch_private.fsdp import State
 
 _DISAGREEMENT = (
-    "Under FSDP2 all ranks must use the same parameters, give correct() the same weight, and have "
-    "the same options and steps behind them. Run every module on every rank and mask its output "
-    "where it is not wanted, and load a checkpoint on all ranks."
+    "Under FSDP2 all ranks must use the same parameters, checkpoint the same blocks, give "
+    "correct() the same weight, and have the same options and steps behind them. Run every module "
+    "on every rank and mask its output where it is not wanted, and load a checkpoint on all ranks."
 )
 
 
@@ -90,6 +90,9 @@ class ShardedPasses(Passes):
                 if is_last and not was_gathered:
                     fsdp.release(group)
 
+    def on_any_rank(self, flag: bool) -> bool:
+        return self._agreement.check("any", flag)
+
     def prepare(self) -> None:
         self._refuse_uncovered()
         with sweep_down(self._states, self._agreement):
@@ -137,7 +140,6 @@ class ShardedPasses(Passes):
             elif id(leaf) in whole and id(leaf) not in norms:  # autograd was not asked for it
                 let_go(leaf, grad)
         retrace.finish()
-        self._agreement.check(retrace.gathers)
         directions = self._directions
         return FirstPass(
             [norms.get(id(leaf), grad) for leaf, grad in zip(self.leaves, grads, strict=True)],
@@ -171,13 +173,18 @@ class ShardedPasses(Passes):
 
     def for_parameters(self, hvps: Tensors) -> Tensors:
         self._agreement.check("mean")
+        divisors = {
+            id(param): fsdp.divide_factor(group)
+            for group in self._groups
+            for param, _ in fsdp.parameters(group)
+        }
 
         def mean(param: Tensor, hvp: Tensor | None) -> Tensor | None:
             if id(param) not in self._leaves or not param.requires_grad:
                 return hvp
             if hvp is None:  # another rank's may not be
                 hvp = torch.zeros(param.shape, dtype=param.dtype, device=param.device)
-            return mean_over_ranks(hvp, param)
+            return mean_over_ranks(hvp, param, divisors[id(param)])
 
         return list(map(mean, self.params, super().for_parameters(hvps)))
 

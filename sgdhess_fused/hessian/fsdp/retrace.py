@@ -5,7 +5,8 @@ release runs just before the gradients' nodes that need those weights. The gradi
 along the chain is the factor on d.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,6 +35,18 @@ class _Link(torch.autograd.Function):
         return nothing if factor is None else (None, *ctx.action(factor))
 
 
+@dataclass
+class _Visit:
+    """What a link does for a group. The ranks settle the last two, so that all send alike."""
+
+    group: Group
+    is_released: bool
+    needs_weights: bool
+    places: list[int]  # of the leaves whose gradients the link takes
+    gathers_d: bool
+    keeps_d: bool  # or the checkpoints let go of it, and gather it again
+
+
 class Retrace:
     def __init__(
         self, loss: Tensor, directions: Mapping[Group, GroupDirections], agreement: Agreement
@@ -41,45 +54,58 @@ class Retrace:
         # Hung from the loss, so that every second pass ends in a whole sweep down, with its hooks.
         self.end = _Link.apply(lambda _: [None], loss)
         self.grads: dict[int, Tensor] = {}  # by their leaves' ids, until a link takes them
-        self.gathers: list[int] = []  # the groups whose d the links will gather
         self._directions, self._agreement = directions, agreement
-        self._released: list[Group] = []
+        self._released: list[_Visit] = []
 
     def note_gather(self, group: Group) -> None:
         released = self._released
 
         def release(factor: Tensor) -> Tensors:
-            if group in released:
+            if any(visit.group is group for visit in released):
                 fsdp.release(group)
             return [factor]
 
         self.end = _Link.apply(release, self.end)
 
-    def note_release(self, group: Group) -> None:
-        self._link(group, needs_weights=True, is_released=True)
-        self._released.append(group)
+    def note_release(self, group: Group, replayed: set[int]) -> None:
+        self._link(visit := self._visit(group, replayed))
+        self._released.append(visit)
 
     def finish(self) -> None:
         """A forward pass that comes before the second pass may release what is gathered now."""
-        for group in self._directions:
-            self._link(group, needs_weights=fsdp.is_gathered(group), is_released=False)
+        last = [self._visit(group) for group in self._directions]
+        visits = [*self._released, *last]
+        order = [(self._directions[visit.group].number, visit.needs_weights) for visit in visits]
+        flags = [flag for visit in visits for flag in (visit.gathers_d, visit.keeps_d)]
+        found = iter(self._agreement.on_any_rank(order, flags))
+        for visit in visits:
+            visit.gathers_d, visit.keeps_d = next(found), next(found)
+        for visit in last:
+            if visit.gathers_d or visit.needs_weights:
+                self._link(visit)
 
-    def _link(self, group: Group, *, needs_weights: bool, is_released: bool) -> None:
-        directions, agreement = self._directions[group], self._agreement
-        places = [i for i, leaf in enumerate(directions.leaves) if id(leaf) in self.grads]
-        if not (places or needs_weights):
-            return
-        following: Sequence[Group] = self._released[-1:] if is_released else ()
-        self.gathers += [directions.number] if places else []
+    def _visit(self, group: Group, replayed: set[int] | None = None) -> _Visit:
+        leaves = self._directions[group].leaves
+        places = [i for i, leaf in enumerate(leaves) if id(leaf) in self.grads]
+        keeps_d = not any(id(leaves[place]) in (replayed or ()) for place in places)
+        is_released = replayed is not None
+        needs_weights = is_released or fsdp.is_gathered(group)
+        return _Visit(group, is_released, needs_weights, places, bool(places), keeps_d)
+
+    def _link(self, visit: _Visit) -> None:
+        directions, agreement = self._directions[visit.group], self._agreement
+        following = self._released[-1:] if visit.is_released else []
 
         def gather(factor: Tensor) -> Tensors:
             agreement.check(("up", directions.number))
-            tangents = directions.tangents(factor, places, again=is_released) if places else []
-            if needs_weights:
-                fsdp.gather(group)
+            tangents: Tensors = []
+            if visit.gathers_d:
+                tangents = directions.tangents(factor, visit.places, again=not visit.keeps_d)
+            if visit.needs_weights:
+                fsdp.gather(visit.group)
             for other in following:
-                fsdp.prefetch(other)
+                fsdp.prefetch(other.group)
             return [factor, *tangents]
 
-        grads = [self.grads.pop(id(directions.leaves[i])) for i in places]
+        grads = [self.grads.pop(id(directions.leaves[i])) for i in visit.places]
         self.end = _Link.apply(gather, self.end, *grads)

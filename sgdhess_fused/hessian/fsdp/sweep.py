@@ -4,18 +4,21 @@ A group's weights stay gathered, as its activations stay, unless a checkpoint ra
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from torch import Tensor
 
 from sgdhess_fused.distributed.agreement import Agreement
 from sgdhess_fused.torch_private import fsdp
 from sgdhess_fused.torch_private.fsdp import Group, State
 
-_replays = 0
+# For each sweep that is running, the ids of the tensors that each checkpoint in it was run on.
+_sweeps: list[list[set[int]]] = []
 
 
-def note_replay() -> None:
-    global _replays
-    _replays += 1
+def note_replay(sources: Iterable[Tensor]) -> None:
+    if _sweeps:
+        _sweeps[-1].append(set(map(id, sources)))
 
 
 @contextlib.contextmanager
@@ -23,12 +26,14 @@ def sweep_down(
     states: Sequence[State],
     agreement: Agreement,
     on_gather: Callable[[Group], None] = lambda _: None,
-    on_release: Callable[[Group], None] = lambda _: None,
+    on_release: Callable[[Group, set[int]], None] = lambda *_: None,
 ) -> Iterator[None]:
+    """`on_release` is also given the ids of what checkpoints were run on inside the group."""
     groups = fsdp.groups_of(states)
     # FSDP2 was told to keep these, or a backward pass around this one is using them.
     kept = set(filter(fsdp.is_gathered, groups))
     entered: dict[Group, int] = {}  # with the count of replays at the time
+    replays: list[set[int]] = []
 
     def announce(state: State) -> None:
         own = fsdp.groups_of([state])
@@ -38,20 +43,22 @@ def sweep_down(
 
     def before(group: Group, gather_and_prefetch: Callable[[], None]) -> None:
         if group not in entered:
-            entered[group], was_gathered = _replays, fsdp.is_gathered(group)
+            entered[group], was_gathered = len(replays), fsdp.is_gathered(group)
             gather_and_prefetch()
             if not was_gathered:
                 on_gather(group)
 
     def after(group: Group) -> None:
-        if entered.pop(group, _replays) < _replays and group not in kept:
-            on_release(group)
+        if (inside := replays[entered.pop(group, len(replays)) :]) and group not in kept:
+            on_release(group, set().union(*inside))
             fsdp.release(group)
 
+    _sweeps.append(replays)
     try:
         with fsdp.backward_hooks_replaced(states, announce, before, after):
             yield
     finally:
+        _sweeps.pop()
         # FSDP2 would take a prefetch that nothing used for the next step's weights.
         for group in filter(fsdp.is_on_its_way, groups):
             fsdp.release(group)

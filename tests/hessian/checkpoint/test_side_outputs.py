@@ -55,6 +55,15 @@ def out_of_two_checkpoints(call, module, x):
     return call(lambda y: call(module, y.sin()).cos(), x), module.balance
 
 
+def filled_by_indexing(call, module, x):
+    def filling(x):
+        module.table = x.new_zeros(6, 4)
+        module.table[1:] = module(x)
+        return x.sin()
+
+    return call(filling, x), module.table
+
+
 def problem(leaving, call):
     module, (x,) = Routed(), leaves((5, 4))
     return lambda: sum(map(curved, leaving(call, module, x))), [x, *module.parameters()]
@@ -70,6 +79,7 @@ def problem(leaving, call):
         without_the_result,
         also_the_result,
         out_of_two_checkpoints,
+        filled_by_indexing,
     ],
 )
 def test_it_equals_the_plain_call(leaving, way):
@@ -98,6 +108,17 @@ def test_a_side_output_that_cannot_be_found_again_is_refused_if_it_is_used():
     hooked_for_the_forward_pass()[0].sum().backward()
     with pytest.raises(RuntimeError, match="Keep its hooks and flags until the backward pass"):
         sum(map(torch.sum, hooked_for_the_forward_pass())).backward()
+
+
+def test_a_change_to_one_of_two_views_is_refused_if_both_are_used():
+    def changed_and_other():
+        found = []
+        flat = checkpoint(lambda x: found.append(x * 2) or found[-1].view(-1), *leaves((2, 2)))
+        return flat.mul_(0.5).sum(), found[0].sum()
+
+    changed_and_other()[0].backward()
+    with pytest.raises(RuntimeError, match="views of one tensor, which was then changed"):
+        sum(changed_and_other()).backward()
 
 
 def test_an_argument_cannot_carry_one_out():

@@ -318,11 +318,16 @@ def test_the_term_in_sixteen_bits(dtype, bound, calls):
     assert_near(*reversed(results), bound)
 
 
-@with_and_without_checkpoints
+@pytest.mark.parametrize(("calls", "divisor"), [("direct", None), ("outside", None), ("direct", 8)])
 @on_ranks_and_gpus(2)
-def test_products_by_themselves(calls):
-    def given(model, opt, batch, share=1):
+def test_products_by_themselves(calls, divisor):
+    def given(model, opt, batch):
         loss = loss_of(model, batch)
+        if divisor and isinstance(model, FSDPModule):
+            loss = loss * divisor / dist.get_world_size()
+            for unit in (*model.blocks, model):
+                unit.set_force_sum_reduction_for_comms(True)  # gloo cannot scale as it sums
+                unit.set_gradient_divide_factor(divisor)
         loss.backward(retain_graph=True)
         return hvp(loss, opt.param_groups[0]["params"], opt.displacements())
 
@@ -334,6 +339,61 @@ def test_products_by_themselves(calls):
             opt.step(hvps=given(model, opt, share(batch)))
         results.append(flat(model.parameters()))
     assert_near(*results)
+
+
+@pytest.mark.parametrize("calls", ["direct", "outside", "inside"])
+@on_ranks_and_gpus(2)
+def test_two_optimizers_on_one_loss(calls):
+    results = []
+    for model, share in ((Model(), tuple), (sharded(Model(calls)), mine)):
+        a, b = (build("adam", [p for p in model.parameters() if p.ndim == n]) for n in (2, 1))
+        for batch in data():
+            a.correct(b.correct(loss_of(model, share(batch)))).backward()
+            for opt in (a, b):
+                opt.step()
+                opt.zero_grad()
+        results.append(flat(model.parameters()))
+    assert_near(*results)
+
+
+def in_chunks(count, layers, x):
+    return torch.cat([checkpoint(layers, chunk) for chunk in x.tensor_split(count)])
+
+
+def other_chunks(model, rank):
+    for index, block in enumerate(model.blocks):
+        block.call = functools.partial(in_chunks, 1 + (index == 1 + rank))
+
+
+def no_weights_in_a_checkpoint(model, rank):
+    if rank:
+        model.blocks[1].call = lambda layers, x: checkpoint(torch.clone, layers(x))
+
+
+def an_extra_leaf(model, rank):
+    if rank:
+        model.head.register_forward_hook(lambda _, __, y: y + y.new_zeros((), requires_grad=True))
+
+
+@pytest.mark.parametrize("change", [other_chunks, no_weights_in_a_checkpoint, an_extra_leaf])
+@one_pass_and_two
+@on_ranks_and_gpus(2)
+def test_ranks_whose_graphs_differ(change, groups):
+    """Without gradient sync, nothing would stop gathers of one size from being paired wrongly."""
+    change(model := sharded(Model("inside")), dist.get_rank())
+    backward = in_three("set_requires_gradient_sync")
+    assert_matches(model, Model(), groups=groups, backward=backward)
+
+
+@one_pass_and_two
+@on_ranks_and_gpus(2)
+def test_a_rank_with_an_empty_batch(groups):
+    def summed(model, opt, batch, share=1):
+        is_first = any(torch.equal(batch[0][0], x[0]) for x, _ in data())
+        x, y = (tensor[: len(tensor) * is_first] for tensor in batch)
+        (opt.correct((model(x) - y).square().sum()) * share).backward()
+
+    assert_matches(sharded(Model("inside")), Model(), groups=groups, backward=summed)
 
 
 @pytest.mark.parametrize("calls", ["outside", "inside", "both"])

@@ -64,7 +64,8 @@ def checkpoint(module: Callable[..., Result], /, *args: Any, **kwargs: Any) -> R
         for state in began:
             inputs = list(fsdp.hook_inputs(state, inputs))
         originals = [outputs[place] for place in places]
-        *attached, _ = _Block.apply(_Call(replay, places), originals, *inputs, *replay.params)
+        call = _Call(replay, places, Aliases(originals, outputs[: len(result)]))
+        *attached, _ = _Block.apply(call, originals, *inputs, *replay.params)
         replaced = {id(t): _put_in_place(t, u) for t, u in zip(originals, attached, strict=True)}
         outputs = [replaced.get(id(output), output) for output in outputs]
         for state in ended:
@@ -95,7 +96,6 @@ class _Block(torch.autograd.Function):
         ctx.call, call.node = call, weakref.ref(ctx)
         ctx.save_for_backward(*sources)
         ctx.set_materialize_grads(False)
-        ctx.aliases = Aliases(outputs)
         return *(output.detach() for output in outputs), _float16_marker(call.replay)
 
     @staticmethod
@@ -104,7 +104,7 @@ class _Block(torch.autograd.Function):
         pending = call.pending.pop(this_backward(), [])
         if not pending and all(grad is None for grad in output_grads):
             return (None,) * len(ctx.needs_input_grad)
-        ctx.aliases.refuse_changes(output_grads)
+        call.aliases.refuse_changes(output_grads)
         if torch.is_grad_enabled():
             grads = _BlockGradient.apply(call, len(sources), *sources, *output_grads)[:-1]
             return None, None, *grads
@@ -150,8 +150,8 @@ class _BlockGradient(torch.autograd.Function):
 class _Call:
     """What the nodes of one call share. `places` are those of the outputs that have gradients."""
 
-    def __init__(self, replay: Replay, places: list[int]) -> None:
-        self.replay, self._places = replay, places
+    def __init__(self, replay: Replay, places: list[int], aliases: Aliases) -> None:
+        self.replay, self._places, self.aliases = replay, places, aliases
         self.pending: dict[int | None, list[_Pending]] = {}  # by backward pass
         self.node: Callable[[], Any] = lambda: None  # the block's, which holds this
 

@@ -66,8 +66,9 @@ def can_be_replaced(value: Any) -> bool:
 class Aliases:
     """Outputs that share memory. A change to one after the call would be in no other's graph."""
 
-    def __init__(self, outputs: Sequence[Tensor]) -> None:
-        places: dict[int, list[int]] = {}
+    def __init__(self, outputs: Sequence[Tensor], results: Iterable[Tensor]) -> None:
+        known, places = set(map(id, results)), dict[int, list[int]]()
+        self._side = {place for place, output in enumerate(outputs) if id(output) not in known}
         for place, output in enumerate(outputs):
             places.setdefault(id(base_of(output)), []).append(place)
         self._groups = [
@@ -78,7 +79,9 @@ class Aliases:
 
     def refuse_changes(self, grads: Sequence[Tensor | None]) -> None:
         for group, counter, first in self._groups:
-            if version(counter) != first and sum(grads[place] is not None for place in group) > 1:
+            used = {place for place in group if grads[place] is not None}
+            # A result that is used alone is taken to be the one that was changed.
+            if version(counter) != first and (len(used) > 1 or used & self._side):
                 raise RuntimeError(
                     "Two outputs of a checkpointed module are views of one tensor, which was then "
                     "changed in place. Clone one inside the module, or change it out of place."

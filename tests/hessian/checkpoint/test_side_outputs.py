@@ -110,15 +110,16 @@ def test_a_side_output_that_cannot_be_found_again_is_refused_if_it_is_used():
         sum(map(torch.sum, hooked_for_the_forward_pass())).backward()
 
 
-def test_a_change_to_one_of_two_views_is_refused_if_both_are_used():
+def test_a_change_to_one_of_two_views_is_refused_if_the_other_is_used():
     def changed_and_other():
         found = []
         flat = checkpoint(lambda x: found.append(x * 2) or found[-1].view(-1), *leaves((2, 2)))
         return flat.mul_(0.5).sum(), found[0].sum()
 
     changed_and_other()[0].backward()
-    with pytest.raises(RuntimeError, match="views of one tensor, which was then changed"):
-        sum(changed_and_other()).backward()
+    for loss in (sum(changed_and_other()), changed_and_other()[1]):
+        with pytest.raises(RuntimeError, match="views of one tensor, which was then changed"):
+            loss.backward()
 
 
 def test_an_argument_cannot_carry_one_out():

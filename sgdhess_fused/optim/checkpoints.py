@@ -47,11 +47,10 @@ def read_groups(
     """The checkpoint's groups, completed from the optimizer's."""
     merged = []
     for old, now in _paired(checkpoint, current):
-        options = dict(old)
         if "format_version" in old:
             _check_ours(old, now)
-        # torch.distributed.checkpoint lays a whole checkpoint over this optimizer's own.
-        if "format_version" not in old or rule.torch_checkpoint[1] in old.keys() - now.keys():
+            options = dict(old)
+        else:
             _check_foreign(old, rule)
             options = {k: v for k, v in old.items() if k in now or k not in FOREIGN_OPTIONS}
         options.pop("state_dtype", None)

@@ -180,8 +180,13 @@ def resume_as_adamhess(folder, form, is_used, **options):
     job.train(slice(2 * is_used))  # which leaves a d that is not the checkpoint's
     job.load(folder, form)
     assert job.opt.param_groups[0].keys() >= {"correction", "rule"}
-    assert not job.opt.param_groups[0].keys() & {"amsgrad", "decoupled_weight_decay"}
-    return job.train(slice(2, None))
+    job.train(slice(2, 3))
+    (folder / "switched").mkdir(exist_ok=True)
+    job.save(folder / "switched", form)
+    dist.barrier()
+    job = adamw_job(kind=AdamHess, **options)
+    job.load(folder / "switched", form)
+    return job.train(slice(3, None))
 
 
 def switched_in_memory(**options):
@@ -210,13 +215,27 @@ def test_adamws_run_goes_on_as_adamhess(form, is_used, options, tmp_path):
     assert (moved - without).norm() > 1e-3 * moved.norm()
 
 
+other_adams = pytest.mark.parametrize(
+    "options", [{"amsgrad": True}, {"kind": torch.optim.Adam}], ids=["amsgrad", "coupled"]
+)
+
+
 @pytest.mark.parametrize("form", ["sharded", "flattened"])
-@pytest.mark.parametrize("options", [{"amsgrad": True}, {"kind": torch.optim.Adam}], ids=str)
+@other_adams
 @on_ranks(2)
 def test_other_adams_are_refused_on_every_rank(form, options, tmp_path):
     save_adamw(tmp_path, form, **options)
     with pytest.raises(dcp.CheckpointException, match="amsgrad or Adam's coupled weight_decay"):
         adamw_job(kind=AdamHess).load(tmp_path, form)
+
+
+@other_adams
+@on_ranks(1)
+def test_other_adams_are_refused_by_the_rank_that_broadcasts(options, tmp_path):
+    """torch sends the other ranks only the options that they have."""
+    save_adamw(tmp_path, "from rank 0", **options)
+    with pytest.raises(ValueError, match=r"no option (amsgrad|decoupled_weight_decay)"):
+        adamw_job(kind=AdamHess).load(tmp_path, "from rank 0")
 
 
 @on_ranks(2)

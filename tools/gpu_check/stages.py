@@ -35,7 +35,12 @@ MOST_WORKERS = 8  # each holds a CUDA context
 # They get a process each: the trainers are slow to import, and a collective can hang.
 OWN_STAGE = {
     "trainers": ("tests/integrations/test_trainers_on_device.py",),
-    "nccl": ("tests/distributed/test_one_rank.py", "tests/distributed/shard", "tests/hessian/fsdp"),
+    "nccl": (
+        "tests/distributed/test_one_rank.py",
+        "tests/distributed/shard/test_shard.py",
+        "tests/hessian/fsdp/test_fsdp_exact.py",
+        "tests/hessian/fsdp/test_fsdp_refusals.py",
+    ),
 }
 
 
@@ -80,7 +85,7 @@ def gpu_test_files(checkout: Path) -> list[str]:
     paths = sorted(checkout.glob("tests/**/test_*.py"))
     found = [path for path in paths if mentions.search(path.read_text(encoding="utf-8"))]
     names = [path.relative_to(checkout).as_posix() for path in found]
-    return [name for name in names if not any(map(name.startswith, OWN_STAGE.values()))]
+    return [name for name in names if not any(name in own for own in OWN_STAGE.values())]
 
 
 def _without_gpu(machine: Machine) -> str | None:

@@ -22,7 +22,12 @@ import torch
 import torch.distributed as dist
 from finetune_files import InputError, load_checkpoint, read_text, save_checkpoint
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -34,6 +39,7 @@ from sgdhess_fused.integrations.hf_checkpointing import enable_checkpointing
 from sgdhess_fused.integrations.micro_batches import hessian_weight
 
 MOST_HELD_OUT = 16
+ON_FIRST_PROCESS = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
 def at_least(least: float, kind: type) -> Callable[[str], Any]:
@@ -148,16 +154,20 @@ class Run:
         ]
         self.optimizer = AdamHess(groups, lr=args.lr, correction=args.correction)
 
-    def state(self) -> dict[str, Any]:
-        """Whole on the first process. All must ask."""
+    def weights(self) -> dict[str, Any]:
+        """Whole on the first process. All must ask, here and for `optimizer_state`."""
         if not self.args.fsdp:
-            return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-        whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        model, optimizer = get_state_dict(self.model, self.optimizer, options=whole)
+            return self.model.state_dict()
+        weights = get_model_state_dict(self.model, options=ON_FIRST_PROCESS)
         gathered: dict[Tensor, Any] = {}  # so that a tied weight is saved once
-        for name, param in self.model.named_parameters(remove_duplicate=False) if model else ():
-            model[name] = gathered.setdefault(param, model[name])
-        return {"model": model, "optimizer": optimizer}
+        for name, param in self.model.named_parameters(remove_duplicate=False) if weights else ():
+            weights[name] = gathered.setdefault(param, weights[name])
+        return weights
+
+    def optimizer_state(self) -> dict[str, Any]:
+        if not self.args.fsdp:
+            return self.optimizer.state_dict()
+        return get_optimizer_state_dict(self.model, self.optimizer, options=ON_FIRST_PROCESS)
 
     def load(self, model: dict[str, Any], optimizer: dict[str, Any]) -> None:
         if self.args.fsdp:
@@ -222,7 +232,7 @@ def settings_of(args: argparse.Namespace, sequences: Tensor) -> dict[str, Any]:
 
 
 def save(run: Run, path: Path, progress: dict[str, Any]) -> None:
-    state = run.state()
+    state = {"model": run.weights(), "optimizer": run.optimizer_state()}
     if run.rank == 0:
         save_checkpoint(path, state | progress)
 
@@ -264,7 +274,7 @@ def finetune(args: argparse.Namespace, device: torch.device) -> None:
             save(run, path, {"step": done, "settings": settings})
             run.report(f"step {done}: training loss {loss:.4f}, saved")
     run.report(f"step {args.steps}: held-out loss {run.held_out_loss(held_out):.4f}")
-    weights = run.state()["model"]
+    weights = run.weights()
     if run.rank == 0:
         run.model.save_pretrained(args.output / "model", state_dict=weights)
         tokenizer.save_pretrained(args.output / "model")

@@ -9,12 +9,12 @@ import inspect
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from two_processes import launcher
 
 import sgdhess_fused
 
@@ -93,13 +93,6 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def two_ranks():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    return ["-m", "torch.distributed.run", "--nproc-per-node=2", *address]
-
-
 def scripts():
     for page in PAGES:
         if on_cpu := blocks(page, "python"):
@@ -113,8 +106,8 @@ def scripts():
 def test_python_blocks_run(script, variables, tmp_path):
     """In a new process, because trainers and process groups leave global state behind."""
     (tmp_path / "page.py").write_text(script + WEIGHTS_ARE_FINITE, encoding="utf-8")
-    launcher = two_ranks() if "init_process_group" in script else []
-    python(*launcher, "page.py", cwd=tmp_path, **variables)
+    start = launcher() if "init_process_group" in script else []
+    python(*start, "page.py", cwd=tmp_path, **variables)
 
 
 def escapes_its_test(label, body):

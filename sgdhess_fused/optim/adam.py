@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from sgdhess_fused.optim.adamw_checkpoints import leave_out_own_keys
+from sgdhess_fused.optim.adamw_checkpoints import ADAMW_STATE, leave_out_own_keys
 from sgdhess_fused.optim.base import HessianOptimizer
 from sgdhess_fused.optim.options import backend_named_by, number, shared_options
 from sgdhess_fused.torch_private.load_planner import adapt_loads
@@ -28,9 +28,7 @@ from sgdhess_fused.update.scalars import ParamScalar
 
 class AdamRule(Rule):
     kernel = RuleKernel.ADAM
-    torch_checkpoint = TorchCheckpoint(
-        "AdamW", "amsgrad", frozenset({"step", "exp_avg", "exp_avg_sq"})
-    )
+    torch_checkpoint = TorchCheckpoint("AdamW", "amsgrad", ADAMW_STATE)
     momentum_key, second_key = "exp_avg", "exp_avg_sq"
     always_has_second = True
     decouples_weight_decay = True

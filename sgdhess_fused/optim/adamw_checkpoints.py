@@ -11,7 +11,7 @@ from sgdhess_fused.optim.checkpoints import check_adam_options
 from sgdhess_fused.torch_private.load_planner import Inspection
 
 _RULE = re.compile(r"((?:.*\.)?)(param_groups\..+\.)rule")
-_ADAMW_STATE = ("step", "exp_avg", "exp_avg_sq")
+ADAMW_STATE = frozenset({"step", "exp_avg", "exp_avg_sq"})
 _CHECKED_OPTIONS = ("amsgrad", "weight_decay", "decoupled_weight_decay")
 
 
@@ -31,7 +31,7 @@ def leave_out_own_keys(wanted: dict[str, Any], saved: Collection[str]) -> Inspec
         owner, _, name = key.rpartition(".")
         if f"{owner}." in groups:
             del wanted[key]
-        elif key.startswith(states) and f"{owner}.exp_avg" in saved and name not in _ADAMW_STATE:
+        elif key.startswith(states) and f"{owner}.exp_avg" in saved and name not in ADAMW_STATE:
             wanted.pop(key).zero_()
     options = {group + name: group for group in groups for name in _CHECKED_OPTIONS}
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import ranked_training
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from training import build, flat, network
 
@@ -60,7 +60,7 @@ class Job:
 
 
 def whole(params):
-    return flat(p.full_tensor() if isinstance(p, DTensor) else p for p in params)
+    return ranked_training.flat(params).cpu()
 
 
 def by_hand(job, library, *, clips_by_itself=False):

@@ -186,7 +186,7 @@ def _study(args: argparse.Namespace) -> None:
     if args.experiment == "theory" and (args.steps or args.epochs):
         raise InputError("The theory study sets each run's steps. Leave --steps and --epochs out.")
     if args.experiment == "cifar10" and args.model:
-        raise InputError("The cifar10 study covers both ResNets. Leave --model out.")
+        raise InputError("The cifar10 study chooses its own ResNets. Leave --model out.")
     if preset.study is TimeToLoss and args.trials:
         raise InputError("This study tunes until no neighbour is better. Leave --trials out.")
     entries = [entry for entry in preset.entries if entry.optimizer in (args.optimizers or offered)]

@@ -43,15 +43,15 @@ def _image_rows(table: str, sgd_lr: float, adam_lr: float) -> list[Entry]:
     return _compared(table, starts | {"adahessian": 0.05, "storm": 0.1})
 
 
-def _cifar_rows(sgd_lr: float, adam_lr: float, deeper: int) -> list[Entry]:
-    """ResNet-32 takes the first `deeper` optimizers, at the rates tuned on ResNet-20."""
+def _cifar_rows(sgd_lr: float, adam_lr: float) -> list[Entry]:
+    """ResNet-32 takes the rates that were tuned on ResNet-20."""
     rows = _image_rows("ResNet-20", sgd_lr, adam_lr)
     changes = {"model": {"name": "resnet32"}}
     # SGDHess differs from SGD only by the Hessian correction, so both also run at one rate.
     same_rate = [
         Entry("ResNet-20 at SGDHess's rate", n, lr_from=rows[2]) for n in ("sgd", "sgdhess")
     ]
-    on_32 = [Entry("ResNet-32", r.optimizer, lr_from=r, changes=changes) for r in rows[:deeper]]
+    on_32 = [Entry("ResNet-32", r.optimizer, lr_from=r, changes=changes) for r in rows]
     return rows + same_rate + on_32
 
 
@@ -117,19 +117,7 @@ def _theory_rows(horizons: list[int], noises: list[float]) -> list[Entry]:
     ]
 
 
-def _recipes(task: str, run: Run, starts: dict[str, float], **task_options: Any) -> Preset:
-    """Each optimizer is tuned in its rate and one more option, with the gradient clipped to 1."""
-    seconds = dict.fromkeys(["fused-adamw", "nadam", "nesterov", "muon"], ("forgetting", 0.1))
-    rows = [
-        Entry("Tuned", name, lr, True, timed=True, second=seconds.get(name, ("correction", 0.2)))
-        for name, lr in starts.items()
-    ]
-    run = replace(run, evaluate_every=run.steps // 3, options={"clip_grad_norm": 1.0})
-    protocol = Protocol(trials=3, factor=2, timing_rounds=10, widening=3)
-    return Preset(task, run, rows, task_options, protocol)
-
-
-def _language(batch: int) -> Preset:
+def _language(batch: int, beta1: float, decay: float, shows_parts: bool) -> Preset:
     """Each optimizer is tuned in all of its listed options. The values are the first to try."""
 
     def fraction(start: float, factor: float = 2) -> Grid:
@@ -143,10 +131,10 @@ def _language(batch: int) -> Preset:
             Contender(name, "Look-ahead and extrapolation", ours, grids | ahead | slow),
             Contender(name, "Extrapolation alone", ours, grids | slow),
             Contender(name, "Look-ahead alone", ours, grids | ahead),
-        ]
+        ][: 4 if shows_parts else 2]
 
-    adamw = dict(lr=Grid(0.009, 1.5), momentum=fraction(0.5), decay=Grid(0.1 / 3, 3))
-    muon = dict(lr=Grid(0.03375, 1.5), momentum=fraction(0.9), decay=Grid(0.1 / 9, 3))
+    adamw = dict(lr=Grid(0.009, 1.5), momentum=fraction(beta1), decay=Grid(decay, 3))
+    muon = dict(lr=Grid(0.03375, 1.5), momentum=fraction(0.9), decay=Grid(decay / 3, 3))
     rows = table("AdamW", adamw | {"beta2": fraction(0.99, 4)}, correction=0.4)
     rows += table("Muon", muon | {"adamw_lr": Grid(0.009, 2)}, correction=0.2)
     run = Run(4000, batch, evaluate_every=500, schedule="linear", warmup=0.05)
@@ -154,6 +142,20 @@ def _language(batch: int) -> Preset:
     protocol = Protocol(seeds=(0, 1, 2, 3, 4), timing_rounds=200)
     options = dict(context=32, held_out=3000)
     return Preset("characters.Characters", run, rows, options, protocol, study=TimeToLoss)
+
+
+def _int8_state(language: Preset) -> Preset:
+    """Trains the language model with the recipe's tuned settings, in three precisions."""
+    recipe = dict(momentum=0.9, beta2=0.99, correction=0.4, extrapolation=0.6)
+    int8, in_bf16 = recipe | {"state_dtype": "int8"}, language.run.model | {"dtype": "bfloat16"}
+    variants = {
+        "fp32 state": dict(options=recipe),
+        "int8 state": dict(options=int8),
+        "int8 state, bf16 weights": dict(options=int8 | {"kahan": False}, model=in_bf16),
+    }
+    rows = [Entry("Tuned", "adamw-recipe", 0.009, changes=c, note=n) for n, c in variants.items()]
+    run, protocol = replace(language.run, decay=0.0333), Protocol(seeds=(1, 2, 3, 4))
+    return replace(language, run=run, entries=rows, protocol=protocol, study=Study)
 
 
 def _state_dtypes() -> Preset:
@@ -183,19 +185,13 @@ def _state_dtypes() -> Preset:
     return Preset("characters.Characters", run, rows, dict(context=64))
 
 
-def _image_recipes(batch: int, steps: int) -> Preset:
-    run = replace(_CIFAR, steps=steps, batch=batch, warmup=0.05)
-    starts = {"fused-adamw": 0.004, "nadam": 0.004, "nesterov": 0.1, "muon": 0.02}
-    starts["adamhess-lookahead"] = 0.004
-    return _recipes("cifar.Cifar", run, starts, side=16, validation=2000)
-
-
 def _fine_tuning(batch: int, steps: int, lr: float, **task_options: Any) -> Preset:
     """Returns a fine-tuning preset, in which only the learning rate is tuned."""
-    run = replace(_TEXT, steps=steps, batch=batch, warmup=0.1)
-    starts = dict.fromkeys(["fused-adamw", "nadam", "adamhess-lookahead"], lr)
-    preset = _recipes("pretrained.Pretrained", run, starts, **task_options)
-    return replace(preset, entries=[replace(entry, second=None) for entry in preset.entries])
+    run = replace(_TEXT, steps=steps, batch=batch, evaluate_every=steps // 3, warmup=0.1)
+    run = replace(run, options={"clip_grad_norm": 1.0})
+    rows = _compared("Tuned", dict.fromkeys(["fused-adamw", "nadam", "adamhess-lookahead"], lr))
+    protocol = Protocol(trials=3, factor=2, timing_rounds=10, widening=3)
+    return Preset("pretrained.Pretrained", run, rows, task_options, protocol)
 
 
 # The baselines that only the full presets of the two text tasks can afford.
@@ -206,19 +202,19 @@ _IMAGENET = Run(batch=256, schedule="plateau", l2=1e-4, decay=0.05, model={"name
 _TEXT = Run(schedule="cosine", warmup=0.05, decay=0.01)
 _TRANSLATION = Run(schedule="cosine", warmup=0.2, l2=1e-4, decay=0.01)
 _WAVES = Run(batch=1, model={"noise": 1.0, "size": 32})
+_LANGUAGE = _language(batch=16, beta1=0.5, decay=0.1 / 3, shows_parts=True)
 _FIGURE_4 = [Entry("Smoothness", "sgd", 0.1)]
 
 PRESETS = {
     "cifar10": {
-        "full": Preset("cifar.Cifar", _CIFAR, _cifar_rows(0.03, 1e-3, deeper=10), epochs=160),
+        "full": Preset("cifar.Cifar", _CIFAR, _cifar_rows(0.03, 1e-3), epochs=160),
         "small": Preset(
             "cifar.Cifar",
-            replace(_CIFAR, steps=400, batch=32, evaluate_every=200, warmup=0.05),
-            _cifar_rows(0.01, 3e-3, deeper=3),
-            dict(side=16, validation=2000),
+            _CIFAR,
+            [Entry("ResNet-20", name, lr=0.1) for name in ("sgd", "nesterov", "sgdhess")],
+            protocol=Protocol(seeds=(0,)),
+            epochs=16,
         ),
-        "small-batch": _image_recipes(batch=32, steps=300),
-        "large-batch": _image_recipes(batch=128, steps=90),
     },
     "imagenet": {
         "full": Preset(
@@ -277,8 +273,10 @@ PRESETS = {
         "state-dtypes": _state_dtypes(),
     },
     "language": {
-        "small-batch": _language(batch=16),
+        "small-batch": _LANGUAGE,
+        "large-batch": _language(batch=32, beta1=2 / 3, decay=0.1 / 3, shows_parts=False),
     },
+    "int8": {"small": _int8_state(_LANGUAGE)},
     "finetune": {
         "full": _fine_tuning(batch=16, steps=300, lr=1e-4, context=256),
         "small": _fine_tuning(

@@ -41,6 +41,7 @@ def _comparison(title: str, scores: list[str], tuned_on: str) -> Section:
 
 SECTIONS = {
     "language": Section("Language model", time_tables, time_plot, shows_divergence=True),
+    "int8": _comparison("int8 state", ["loss"], "loss"),
     "shakespeare": _comparison("Tiny Shakespeare", ["loss"], "loss"),
     "finetune": _comparison("Fine-tuning", ["loss"], "loss"),
     "cifar10": _comparison("CIFAR-10", ["accuracy"], "accuracy"),

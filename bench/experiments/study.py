@@ -27,7 +27,6 @@ class Entry:
     timed: bool = False  # also runs for the time that the study's first entry takes
     changes: dict[str, Any] = field(default_factory=dict)  # fields of the preset's Run to replace
     note: str = ""
-    second: tuple[str, float] | None = None  # an option to tune next, and its first value
 
     def run(self, base: Run) -> Run:
         changes = self.changes | {"options": base.options | self.changes.get("options", {})}
@@ -63,14 +62,6 @@ def climb(trial: Callable[[float], Result], start: float, protocol: Protocol) ->
     return [tried[rung] for rung in sorted(tried)]
 
 
-def _best(trials: list[Result]) -> Run:
-    return Run(**min(trials, key=objective)["run"])
-
-
-def _with_option(run: Run, name: str, value: float) -> Run:
-    return replace(run, options=run.options | {name: value})
-
-
 class Study:
     def __init__(
         self, task: Task, base: Run, entries: list[Entry], protocol: Protocol, folder: Path
@@ -87,20 +78,9 @@ class Study:
         result = train(self.task, run, self.folder, test=False)
         return {key: value for key, value in result.items() if key != "test"}
 
-    def _tuned(self, entry: Entry) -> tuple[Run, dict[str, list[Result]]]:
-        """Returns the best settings, and the trials that found them."""
+    def _trials(self, entry: Entry) -> list[Result]:
         run = replace(entry.run(self.base), seed=self.protocol.seeds[0])
-        if entry.second:
-            name, start = entry.second
-            run = _with_option(run, name, start)
-        rates = climb(lambda lr: self._trial(replace(run, lr=lr)), entry.lr, self.protocol)
-        best, trials = _best(rates), {"trials": rates}
-        if entry.second:
-            trials["second_trials"] = climb(
-                lambda value: self._trial(_with_option(best, name, value)), start, self.protocol
-            )
-            return _best(trials["second_trials"]), trials
-        return best, trials
+        return climb(lambda lr: self._trial(replace(run, lr=lr)), entry.lr, self.protocol)
 
     def _seeds(self, run: Run) -> list[Result]:
         return [train(self.task, replace(run, seed=s), self.folder) for s in self.protocol.seeds]
@@ -110,13 +90,10 @@ class Study:
         row: dict[str, Any] = {"table": entry.table, "label": label}
         run = entry.run(self.base)
         if source := entry if entry.tuned else entry.lr_from:
-            best, trials = self._tuned(source)
-            run = replace(run, lr=best.lr)
-            if entry.second:
-                row["second"] = name = entry.second[0]
-                run = _with_option(run, name, best.options[name])
+            trials = self._trials(source)
+            run = replace(run, lr=min(trials, key=objective)["run"]["lr"])
             if entry.tuned:
-                row |= trials
+                row["trials"] = trials
         row["equal_steps"] = self._seeds(run)
         if cost is not None:
             # The cost is rounded to a tenth, which is about what a timing resolves.

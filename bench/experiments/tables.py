@@ -9,7 +9,7 @@ from experiments.summary import Row, by_horizon, curves, finished, fitted_rates,
 
 # Each score's label, in which {} takes a qualifier, and its number of decimals.
 SCORES = {"accuracy": ("accuracy{}, %", 1), "bleu": ("BLEU{}", 1), "loss": ("loss{}", 3)}
-BASELINES = {"sgd", "adamw", "fused-adamw"}
+BASELINES = {"sgd", "adamw", "fused-adamw", "adamw-recipe"}
 
 
 def _label(score: str, qualifier: str = "") -> str:
@@ -46,20 +46,9 @@ def _rate(row: Row) -> str:
     return f"{lr:g}†" if tried and lr in (min(tried), max(tried)) else f"{lr:g}"
 
 
-def _second(row: Row) -> str:
-    if (name := row.get("second")) is None:
-        return ""
-    value = settings(row)["options"][name]
-    tried = [trial["run"]["options"][name] for trial in row.get("second_trials", [])]
-    edge = "†" if tried and value in (min(tried), max(tried)) else ""
-    return f"β = {1 - value:g}{edge}" if name == "forgetting" else f"γ = {value:g}{edge}"
-
-
 def _comparison(title: str, rows: list[Row], scores: list[str]) -> str:
     main, first = scores[0], rows[0]
     columns = {"Optimizer": [row["label"] for row in rows], "lr": list(map(_rate, rows))}
-    if any("second" in row for row in rows):
-        columns["Also tuned"] = list(map(_second, rows))
     for name in scores:
         columns[f"Test {_label(name)}"] = [score_cell(row["equal_steps"], name) for row in rows]
         if name == main and settings(first)["optimizer"] in BASELINES:

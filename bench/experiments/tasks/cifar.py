@@ -24,7 +24,8 @@ def augmented(images: Tensor, source: torch.Generator) -> Tensor:
     columns = torch.where(torch.rand(count, 1, generator=source) < 0.5, columns.flip(1), columns)
     padded = functional.pad(images, [margin] * 4)
     each = torch.arange(count)[:, None, None]
-    return padded[each, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2).contiguous()
+    # The result has the channels-last layout, on which convolutions are faster.
+    return padded[each, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
 
 
 class Cifar(Classification):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import sample_data
 import torch
-from experiments import costs, report, study
+from experiments import costs, report
 from experiments.command import main
 from experiments.methods import METHODS
 from experiments.presets import PRESETS
@@ -59,22 +59,6 @@ def test_tuning_widens_while_the_best_is_at_an_end(best, expected):
 
     protocol = Protocol(trials=3, factor=2, widening=3)
     assert [result["lr"] for result in climb(trial, 1, protocol)] == expected
-
-
-def test_a_second_option_is_tuned_at_the_best_rate(tmp_path):
-    task = Characters(sample_data.text_file(tmp_path), torch.device("cpu"), 8)
-    base = Run(steps=4, batch=4, evaluate_every=4, model=dict(layers=1, width=8, heads=2))
-    tuned = Entry("A", "muon", 0.01, tuned=True, second=("forgetting", 0.1))
-    entries = [tuned, Entry("A", "nadam", lr_from=tuned)]
-    protocol = Protocol(seeds=(0,), trials=3, factor=2)
-    rows = Study(task, base, entries, protocol, tmp_path).results()["rows"]
-    rate, best = (
-        min(rows[0][key], key=study.objective)["run"] for key in ("trials", "second_trials")
-    )
-    assert len({trial["objective"] for trial in rows[0]["second_trials"]}) == 3
-    runs = [row["equal_steps"][0]["run"] for row in rows]
-    assert [run["lr"] / rate["lr"] for run in runs] == [1, 1]
-    assert [run["options"] for run in runs] == [best["options"], {}]
 
 
 def test_a_study_tunes_on_validation_and_buys_steps_with_time(tmp_path, monkeypatch):

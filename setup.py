@@ -61,11 +61,12 @@ def architecture_flags(requested: str, supported: set[str]) -> list[str]:
             )
             raise BuildError(f"TORCH_CUDA_ARCH_LIST has {entry!r}; choose from {known}")
         number = "".join(match.group(1, 2, 3))
-        # The kernels use nothing newer than 8.0, and compiling that PTX only once saves a third.
+        # The kernels use nothing newer than 8.0, so later GPUs share its PTX, which saves time.
         shares_ptx = int(match[1]) >= 8 and not match[3] and "80" in supported
-        flags.append(f"-gencode=arch=compute_{80 if shares_ptx else number},code=sm_{number}")
+        ptx = f"compute_{80 if shares_ptx else number}"
+        flags.append(f"-gencode=arch={ptx},code=sm_{number}")
         if match[4]:
-            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+            flags.append(f"-gencode=arch={ptx},code={ptx}")
     return list(dict.fromkeys(flags))
 
 

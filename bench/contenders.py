@@ -29,6 +29,7 @@ class Case:
 CLIPPED_ADAM = {"lookahead": True, "max_grad_norm": 1.0}
 PUSHED = {"extrapolation": 0.6, "extrapolation_start": 0}
 LEAN = {"state_dtype": torch.bfloat16, "kahan": False}
+INT8 = {"state_dtype": torch.int8, "kahan": False}
 
 
 CASES = {
@@ -56,6 +57,7 @@ CASES = {
         AdamHess, CLIPPED_ADAM | PUSHED, "none", "g, xgmvt XMVT", "clip+fused-adamw"
     ),
     "lean-adam": Case(AdamHess, CLIPPED_ADAM | LEAN, "none", "g, xgmv XMV", "clip+fused-adamw"),
+    "int8-adam": Case(AdamHess, CLIPPED_ADAM | INT8, "none", "g, xgmv XMV", "clip+fused-adamw"),
 }
 
 
@@ -79,7 +81,7 @@ def ours(case: Case, backend: str, params: list[Tensor], hvps: list[Tensor]) -> 
     optimizer = case.optimizer(params, lr=LR, backend=backend, **case.options)
     size = params[0].element_size()
     weight = 4 if size == 2 and case.options.get("kahan", True) else size
-    moment = 2 if "state_dtype" in case.options else max(size, 4)
+    moment = case.options.get("state_dtype", torch.float64 if size == 8 else torch.float32).itemsize
     sizes = dict(w=size, g=size, h=size, x=weight, m=moment, v=moment, t=moment)
     moved = 0 if backend in UNFUSED else sum(sizes.get(c, 0) for c in case.sweeps.lower())
     given = hvps if case.mode == "given" else None

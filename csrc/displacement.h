@@ -2,7 +2,7 @@
 // kernels share it. element.h describes `Io`.
 #pragma once
 
-#include "layout.h"
+#include "moment.h"
 
 namespace sgdhess {
 
@@ -10,8 +10,9 @@ namespace sgdhess {
 // element order.
 struct Displacement {
   void* result;
-  const void* direction;  // for Adam, m
-  const void* variance;   // Adam's v, or null
+  void* direction;        // for Adam, m
+  void* variance;         // Adam's v, or null
+  uint8_t* block_scales;  // with int8 state, the direction's first scale; v's follows it
   const double* scale;
   const double* eps;  // null without a variance
   int64_t numel;
@@ -22,19 +23,15 @@ struct Displacements {
   const Displacement* tensors;
   int64_t count;
   const double* factor;
-  bool is_f64;        // whether the results are fp64 rather than fp32
-  bool rounds_state;  // whether the direction and v are stored in bf16
+  bool is_f64;  // whether the results are fp64 rather than fp32
+  Storage storage;
 };
 
 // Calls visit(Types<...>{}). This sweep uses only the members Real and State.
 template <class BFloat16, class Visitor>
 inline void with_displacement_types(const Displacements& work, Visitor&& visit) {
-  const auto with_state = [&](auto types) {
-    using Rounded = typename decltype(types)::template WithState<BFloat16>;
-    work.rounds_state ? visit(Rounded{}) : visit(types);
-  };
-  work.is_f64 ? with_state(Types<double, double, double>{})
-              : with_state(Types<float, float, float>{});
+  if (work.is_f64) with_storage<BFloat16, Types<double, double, double>>(work.storage, visit);
+  else with_storage<BFloat16, Types<float, float, float>>(work.storage, visit);
 }
 
 template <class T, class Io>
@@ -43,11 +40,11 @@ SGDHESS_INLINE void write_displacement(const Io& io, const Displacement& d, type
   using Real = typename T::Real;
   using State = typename T::State;
   using Value = typename Io::Value;
-  const auto m_bits = io.load(static_cast<const State*>(d.direction), true);
-  const auto v_bits = io.load(static_cast<const State*>(d.variance), d.variance != nullptr);
-  Value direction = Io::widen(m_bits);
+  const Moment<State, Io> momentum(io, d.direction, d.block_scales, 0, true);
+  const Variance<State, Io> variance(io, d.variance, d.block_scales, 1, d.variance != nullptr);
+  Value direction = momentum.value();
   if (d.variance) {
-    const Value v = Io::widen(v_bits);
+    const Value v = variance.value();
     direction = Io::where_equal(v, Value{}, Value{}, direction / (Io::sqrt(v) + eps));
   }
   io.store(static_cast<Real*>(d.result), Io::template narrow<Real>(scale * direction));

@@ -10,6 +10,11 @@
 //   random(seed)           a random word for each element
 //   round<Stored, draw>(value, words)    like narrow, but stochastic (see rounding.h)
 //
+// For int8 state, whose format codes.h describes, it also has:
+//
+//   Scale, load_scale(scales, wanted), decode<Codes>(bits, scale)
+//   encode<Codes, draw>(base, scales, value, words)    stores, and returns the value as stored
+//
 // `Squares` has add(value), which sums squares. `Checksum` has add(io, value), which sums the terms
 // of checksum.h.
 //
@@ -18,6 +23,7 @@
 
 #include <type_traits>
 
+#include "moment.h"
 #include "scalars.h"
 
 namespace sgdhess {
@@ -71,41 +77,26 @@ struct Weights {
   }
 };
 
-// Stores a moment and returns the value as it was stored, because d and the look-ahead offset are
-// later rebuilt from the stored value.
-template <Draw draw, class State, class Io, class Words>
-SGDHESS_INLINE typename Io::Value store_moment(const Io& io, State* base, typename Io::Value value,
-                                               const Words& random) {
-  if constexpr (sizeof(State) == 2) {
-    const auto bits = Io::template round<State, draw>(value, random);
-    io.store(base, bits);
-    return Io::widen(bits);
-  } else {
-    io.store(base, Io::template narrow<State>(value));
-    return value;
-  }
-}
-
 // One vector of the trend, if the parameter has one.
 template <class T, class Io>
 struct Trend {
-  using State = typename T::State;
   using Value = typename Io::Value;
 
-  State* trend;
-  typename Io::template Bits<State> bits;
+  Moment<typename T::State, Io> trend;
 
   SGDHESS_INLINE Trend(const Io& io, const Buffers& b, bool used)
-      : trend(used ? static_cast<State*>(b.trend) : nullptr), bits(io.load(trend, trend)) {}
+      : trend(io, used ? b.trend : nullptr, b.block_scales, kTrendSlot, used && b.trend) {}
 
-  SGDHESS_INLINE explicit operator bool() const { return trend; }
+  SGDHESS_INLINE explicit operator bool() const { return trend.base; }
 
   // Averages the rule's own `change` of the iterate into the trend, and returns the new push.
   template <class Words>
   SGDHESS_INLINE Value push(const Io& io, const Coefficients<typename T::Real>& c, Value change,
                             const Words& random) const {
-    const Value averaged = c.trend_coef * Io::widen(bits) + c.trend_step_coef * change;
-    return c.push_scale * store_moment<Draw::trend>(io, trend, averaged, random);
+    // With eps = 0 the change is 0/0 past the end of a tensor, and must not decide a block's scale.
+    if constexpr (T::kIsCoded) change = Io::where_equal(change, change, change, Value{});
+    const Value averaged = c.trend_coef * trend.value() + c.trend_step_coef * change;
+    return c.push_scale * trend.template store<Draw::trend>(io, averaged, random);
   }
 };
 
@@ -120,8 +111,6 @@ struct MomentumElement {
     using Value = typename Io::Value;
     const auto [updates_momentum, stores, moves_weights] = c.parts;
 
-    State* const momentum = static_cast<State*>(b.momentum);
-    State* const stored_direction = static_cast<State*>(b.second);
     const bool reads_hvp = updates_momentum && b.hvp && c.hvp_coef != 0;
     const bool decays = updates_momentum && c.weight_decay != 0;
     // The old look-ahead offset is a multiple of the old direction, so the sweep that overwrites
@@ -131,11 +120,11 @@ struct MomentumElement {
     const Weights<T, Io> x(io, b, decays, moves_weights || undoes_lookahead);
     const auto g_bits = io.load(static_cast<const Grad*>(b.grad), updates_momentum);
     const auto h_bits = io.load(static_cast<const Grad*>(b.hvp), reads_hvp);
-    const auto m_bits = io.load(momentum, true);
-    const auto direction_bits = io.load(stored_direction, stored_direction != nullptr);
+    const Moment<State, Io> momentum(io, b.momentum, b.block_scales, kMomentumSlot, true);
+    const Moment<State, Io> second(io, b.second, b.block_scales, kSecondSlot, b.second != nullptr);
 
-    Value m = Io::widen(m_bits);
-    Value direction = stored_direction ? Io::widen(direction_bits) : m;
+    Value m = momentum.value();
+    Value direction = b.second ? second.value() : m;
     const Value last_direction = direction;
 
     if (updates_momentum) {
@@ -154,10 +143,10 @@ struct MomentumElement {
 
     const auto random = io.random(c.seed);
     if (c.clip != 1) m = c.clip * m;
-    if (updates_momentum || c.clip != 1) m = store_moment<Draw::momentum>(io, momentum, m, random);
-    if (stored_direction) {
+    if (updates_momentum || c.clip != 1) m = momentum.template store<Draw::momentum>(io, m, random);
+    if (b.second) {
       if (moves_weights) direction = direction + c.direction_momentum_coef * m;
-      m = store_moment<Draw::second>(io, stored_direction, direction, random);
+      m = second.template store<Draw::second>(io, direction, random);
     }
     if (moves_weights || undoes_lookahead) {
       Value delta = moves_weights ? c.step_size * m : Value{};
@@ -178,20 +167,18 @@ struct AdamElement {
     using State = typename T::State;
     using Value = typename Io::Value;
 
-    State* const momentum = static_cast<State*>(b.momentum);
-    State* const variance = static_cast<State*>(b.second);
     const bool reads_hvp = b.hvp && c.hvp_coef != 0;
 
     const Weights<T, Io> x(io, b, false, c.parts.stores);
     const auto g_bits = io.load(static_cast<const Grad*>(b.grad), true);
     const auto h_bits = io.load(static_cast<const Grad*>(b.hvp), reads_hvp);
-    const auto m_bits = io.load(momentum, true);
-    const auto v_bits = io.load(variance, true);
+    const Moment<State, Io> momentum(io, b.momentum, b.block_scales, kMomentumSlot, true);
+    const Variance<State, Io> variance(io, b.second, b.block_scales, kSecondSlot, true);
     const Trend<T, Io> trend(io, b, c.parts.stores);
 
     Value u = c.inv_scale * Io::widen(g_bits);
     if (reads_hvp) u = u + c.hvp_coef * Io::widen(h_bits);
-    const Value last_m = Io::widen(m_bits), last_v = Io::widen(v_bits);
+    const Value last_m = momentum.value(), last_v = variance.value();
     Value m = c.momentum_coef * last_m + c.grad_coef * u;
     Value v = c.beta2 * last_v + (c.one_minus_beta2 * u) * u;
     if (!c.parts.stores) {
@@ -200,20 +187,20 @@ struct AdamElement {
       return;
     }
 
-    const auto random = io.random(c.seed);
-    m = store_moment<Draw::momentum>(io, momentum, m, random);
-    v = store_moment<Draw::second>(io, variance, v, random);
-    const Value direction = m / (Io::sqrt(v) + c.eps);
-    Value delta = c.step_size * direction;
-    Value iterate = x.value();
+    // This comes first, so that a CPU's divider is busy while the moments are being rounded.
+    Value lookahead_offset{};
     if (c.last_lookahead_scale != 0) {
       // Where user code has zeroed v, m/eps would be a huge step that was never taken.
       const Value last_direction =
           Io::where_equal(last_v, Value{}, Value{}, last_m / (Io::sqrt(last_v) + c.last_eps));
-      const Value lookahead_offset = c.last_lookahead_scale * last_direction;
-      delta = delta - lookahead_offset;
-      iterate = iterate - lookahead_offset;
+      lookahead_offset = c.last_lookahead_scale * last_direction;
     }
+    const auto random = io.random(c.seed);
+    m = momentum.template store<Draw::momentum>(io, m, random);
+    v = variance.template store<Draw::second>(io, v, random);
+    const Value direction = m / (Io::sqrt(v) + c.eps);
+    Value delta = c.step_size * direction - lookahead_offset;
+    const Value iterate = x.value() - lookahead_offset;
     if (trend)
       delta = delta + trend.push(io, c, c.step_scale * direction - c.weight_decay * iterate, random);
     const Value moved = x.move(io, delta - c.weight_decay * iterate, random);
@@ -254,25 +241,22 @@ struct WrapperElement {
   static SGDHESS_INLINE void run(const Io& io, const Buffers& b,
                                  const Coefficients<typename T::Real>& c, Squares&, Squares&,
                                  Checksum& checksum) {
-    using State = typename T::State;
-    State* const displacement = static_cast<State*>(b.momentum);
     const bool records_step = c.parts.updates_momentum;
     const auto offset_scale = records_step ? c.step_size : -c.last_lookahead_scale;
     const bool moves_weights = offset_scale != 0 || (records_step && b.trend && c.push_scale != 0);
 
     const Weights<T, Io> x(io, b, records_step, moves_weights);
     const auto earlier_bits = io.load(static_cast<const typename T::Grad*>(b.grad), records_step);
-    const auto d_bits = io.load(displacement, moves_weights && !records_step);
+    const Moment<typename T::State, Io> displacement(io, b.momentum, b.block_scales, kMomentumSlot,
+                                                     moves_weights && !records_step);
     const Trend<T, Io> trend(io, b, records_step);
 
     const auto random = io.random(c.seed);
-    auto d = Io::widen(d_bits);
-    if (records_step) {
-      d = x.value() - Io::widen(earlier_bits);
-      d = store_moment<Draw::momentum>(io, displacement, d, random);
-    }
+    const auto change = x.value() - Io::widen(earlier_bits);
+    const auto d = records_step ? displacement.template store<Draw::momentum>(io, change, random)
+                                : displacement.value();
     auto delta = offset_scale * d;
-    if (trend) delta = delta + trend.push(io, c, d, random);
+    if (trend) delta = delta + trend.push(io, c, change, random);
     const auto moved = moves_weights ? x.move(io, delta, random) : x.value();
     if (c.takes_checksum) checksum.add(io, moved);
   }
@@ -286,14 +270,14 @@ inline void with_kernel(const Step& step, Format format, Visitor&& visit) {
     using Grad = typename T::Grad;
     if (step.sweep == Sweep::gradient)
       return visit(GradientElement{}, Types<Grad, Grad, typename T::Real>{});
-    // The wrapper's operand always has the weights' dtype, and its state is never 16-bit.
     using Weight = typename T::Weight;
-    if (is_wrapper_sweep(step.sweep))
-      return visit(WrapperElement{}, Types<Weight, Weight, typename T::Real>{});
-    const auto with_rule = [&](auto types) {
+    if (is_wrapper_sweep(step.sweep)) {  // Its operand always has the weights' dtype.
+      return with_storage<BFloat16, Types<Weight, Weight, typename T::Real>>(
+          step.storage, [&](auto types) { visit(WrapperElement{}, types); });
+    }
+    with_storage<BFloat16, T>(step.storage, [&](auto types) {
       step.rule == Rule::adam ? visit(AdamElement{}, types) : visit(MomentumElement{}, types);
-    };
-    step.rounds_state ? with_rule(typename T::template WithState<BFloat16>{}) : with_rule(types);
+    });
   });
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #if defined(__CUDACC__)
 #define SGDHESS_INLINE __host__ __device__ __forceinline__
@@ -19,6 +20,12 @@ namespace sgdhess {
 constexpr int64_t kChunk = 16384;
 
 SGDHESS_INLINE int64_t chunks_in(int64_t numel) { return (numel + kChunk - 1) / kChunk; }
+
+// With int8 state, each block of this many elements has a scale for each of three buffers. codes.h
+// describes the format.
+constexpr int kBlock = 32, kScalesPerBlock = 3;
+
+SGDHESS_INLINE uint64_t scale_index(uint64_t element) { return element / kBlock * kScalesPerBlock; }
 
 enum class Rule : int64_t { sgd, normalized, adaptive, adam };
 
@@ -49,6 +56,9 @@ SGDHESS_INLINE bool ends_step(Sweep sweep) {
 
 // The dtype of the weights, followed by the dtype of g and h if that is wider.
 enum class Format : int64_t { f32, f64, bf16, f16, bf16_f32, f16_f32 };
+
+// How the moments are stored. `full` is the type of the arithmetic.
+enum class Storage : int64_t { full, bf16, int8 };
 
 struct Sums {
   double momentum;  // ‖m‖², or ‖u‖² in the gradient sweep; the single sweep does not compute it
@@ -102,7 +112,7 @@ struct Step {
   int64_t grad_is_corrected;  // the gradients already hold g + c·h
   int64_t lookahead;
   int64_t skip_nonfinite;
-  int64_t rounds_state;  // the moments are stored in bf16
+  Storage storage;
   double max_norm;       // infinity turns this clip off
   double max_grad_norm;  // zero turns this clip off
 };
@@ -140,6 +150,7 @@ struct Buffers {
   void* second;  // Nesterov's direction, or Adam's v
   void* compensation;
   void* trend;
+  uint8_t* block_scales;  // with int8 state
 };
 
 // What a sweep does with a parameter.
@@ -174,7 +185,8 @@ struct Types {
   using Grad = GradType;
   using Real = RealType;    // the type of the arithmetic
   using State = StateType;  // the type in which the moments are stored
-  static constexpr bool kRoundsState = sizeof(State) == 2;
+  static constexpr bool kRoundsState = sizeof(State) <= 2;
+  static constexpr bool kIsCoded = sizeof(State) == 1;
 
   template <class Other>
   using WithState = Types<Weight, Grad, Real, Other>;
@@ -193,5 +205,23 @@ inline void with_types(Format format, Visitor&& visit) {
     case Format::f16_f32: return visit(Types<Float16, float, float>{});
   }
 }
+
+// Calls visit(Types<...>{}) with the types T, in which the moments have the type of `storage`.
+template <class BFloat16, class T, class Visitor>
+inline void with_storage(Storage storage, Visitor&& visit) {
+  switch (storage) {
+    case Storage::full: return visit(T{});
+    case Storage::bf16: return visit(typename T::template WithState<BFloat16>{});
+    case Storage::int8: return visit(typename T::template WithState<int8_t>{});
+  }
+}
+
+// Rounded state is rare except for fp32 and bf16 weights with operands of the same type. Rare types
+// may get smaller and slower kernels, which keeps the build short.
+template <class BFloat16, class T>
+constexpr bool kIsRare =
+    T::kRoundsState && !(std::is_same_v<typename T::Weight, typename T::Grad> &&
+                         (std::is_same_v<typename T::Weight, float> ||
+                          std::is_same_v<typename T::Weight, BFloat16>));
 
 }  // namespace sgdhess

@@ -12,8 +12,9 @@ namespace sgdhess {
 struct Offset {
   void* weight;
   void* compensation;
-  const void* direction;  // for Adam, m
-  const void* variance;   // Adam's v, or null
+  void* direction;        // for Adam, m
+  void* variance;         // Adam's v, or null
+  uint8_t* block_scales;  // with int8 state, the direction's first scale; v's follows it
   const ParamScalars* scalars;
   int64_t numel;
 };
@@ -25,7 +26,7 @@ struct Offsets {
   uint32_t* checksums;  // null, or a sum for each record, to which the sweep adds the terms
   int64_t sign;         // the multiple of the offset to add; with zero, no weight is written
   Format format;
-  bool rounds_state;  // whether the direction and v are stored in bf16
+  Storage storage;
 };
 
 // Calls visit(Types<...>{}). This sweep reads no gradient.
@@ -34,7 +35,7 @@ inline void with_offset_types(const Offsets& work, Visitor&& visit) {
   with_types<BFloat16, Float16>(work.format, [&](auto types) {
     using Weight = typename decltype(types)::Weight;
     using T = Types<Weight, Weight, typename decltype(types)::Real>;
-    work.rounds_state ? visit(typename T::template WithState<BFloat16>{}) : visit(T{});
+    with_storage<BFloat16, T>(work.storage, visit);
   });
 }
 
@@ -46,16 +47,16 @@ SGDHESS_INLINE typename Io::Value add_offset(const Io& io, const Offset& o, bool
   using State = typename T::State;
   using Weight = typename T::Weight;
   using Value = typename Io::Value;
-  // The weights are rounded to nearest even with bf16 state, so that round trips never drift.
+  // The weights are rounded to nearest even with rounded state, so that round trips never drift.
   const Weights<typename T::template WithState<Real>, Io> x(
       io, {o.weight, nullptr, nullptr, nullptr, nullptr, o.compensation}, true, moves);
-  const auto m_bits = io.load(static_cast<const State*>(o.direction), moves);
-  const auto v_bits = io.load(static_cast<const State*>(o.variance), moves && o.variance);
+  const Moment<State, Io> momentum(io, o.direction, o.block_scales, 0, moves);
+  const Variance<State, Io> variance(io, o.variance, o.block_scales, 1, moves && o.variance);
   if (!moves) return x.value();
 
-  Value direction = Io::widen(m_bits);
+  Value direction = momentum.value();
   if (o.variance) {
-    const Value v = Io::widen(v_bits), infinity = Value{} + Real(INFINITY);
+    const Value v = variance.value(), infinity = Value{} + Real(INFINITY);
     direction = direction / Io::where_equal(v, Value{}, infinity, Io::sqrt(v) + eps);
   }
   // After a step that diverged, the offset must not spoil weights that were loaded in eval mode.

@@ -43,9 +43,14 @@ static SGDHESS_INLINE Word noise(Word word) {
 
 // No noise is added to a NaN, because a carry out of its payload could turn it into a zero.
 template <class Float, class Word>
-static SGDHESS_INLINE Float add_and_truncate(Float value, Word noise, uint32_t kept) {
+static SGDHESS_INLINE Word with_noise(Float value, Word noise) {
   const Word bits = bit_cast<Word>(value);
-  return bit_cast<Float>((value == value ? bits + noise : bits) & kept);
+  return value == value ? bits + noise : bits;
+}
+
+template <class Float, class Word>
+static SGDHESS_INLINE Float add_and_truncate(Float value, Word noise, uint32_t kept) {
+  return bit_cast<Float>(with_noise(value, noise) & kept);
 }
 
 template <class Float, class Word>

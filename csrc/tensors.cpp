@@ -2,7 +2,9 @@
 
 #include <dlpack.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace sgdhess {
@@ -20,6 +22,7 @@ class Reader {
     }
     is_complete_ = exchange_ && exchange_->header.version.major == DLPACK_MAJOR_VERSION &&
                    exchange_->dltensor_from_py_object_no_sync;
+    words_.reserve(4096);
   }
 
   bool is_tensor(PyObject* object) const { return PyObject_TypeCheck(object, type_); }
@@ -30,16 +33,19 @@ class Reader {
 
   void add_identity(PyObject* object) { add(int64_t(reinterpret_cast<intptr_t>(object))); }
 
-  void add_address(PyObject* tensor) {
-    if (DLTensor view; read(tensor, view)) add(address(view));
+  // Returns zero for None, and for a tensor that cannot be read.
+  int64_t address_of(PyObject* tensor) {
+    DLTensor view;
+    return tensor != Py_None && read(tensor, view) ? address(view) : 0;
   }
 
   void add_layout(PyObject* tensor) {
     DLTensor view;
     if (!read(tensor, view)) return;
     const int64_t dtype = int64_t(view.dtype.lanes) << 16 | view.dtype.bits << 8 | view.dtype.code;
-    words_.insert(words_.end(), {address(view), int64_t(view.device.device_type) << 32 | dtype,
-                                 int64_t(view.device.device_id) << 32 | view.ndim});
+    add(address(view));
+    add(int64_t(view.device.device_type) << 32 | dtype);
+    add(int64_t(view.device.device_id) << 32 | view.ndim);
     for (int axis = 0; axis < view.ndim; ++axis) {
       add(view.shape[axis]);
       add(view.strides[axis]);
@@ -77,16 +83,24 @@ PyObject* snapshot(PyObject* tensor_type, PyObject* params, PyObject* state, PyO
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(params); ++i)
     reader.add_identity(PyList_GET_ITEM(params, i));
   PyObject *param, *entry, *key, *value;
+  // Keys are compared by their hashes, which is faster. A collision would only add to the result.
+  std::vector<std::pair<Py_hash_t, bool>> wanted;
+  for (Py_ssize_t place = 0; PyDict_Next(keys, &place, &key, &value);)
+    wanted.emplace_back(PyObject_Hash(key), value == Py_True);
   for (Py_ssize_t place = 0; PyDict_Next(state, &place, &param, &entry);) {
     if (!reader.is_tensor(param)) continue;
     if (!PyDict_Check(entry)) reader.give_up();
     bool is_held = false;
     for (Py_ssize_t item = 0; PyDict_Next(entry, &item, &key, &value);) {
-      if (!PyUnicode_CheckExact(key) || PySet_Contains(keys, key) != 1) continue;
+      if (!PyUnicode_CheckExact(key)) continue;
+      const Py_hash_t hash = PyObject_Hash(key);
+      const auto found = std::find_if(wanted.begin(), wanted.end(),
+                                      [&](const auto& each) { return each.first == hash; });
+      if (found == wanted.end()) continue;
       is_held = true;
-      reader.add(PyObject_Hash(key));
+      reader.add(hash);
       reader.add_identity(value);
-      if (reader.is_tensor(value)) reader.add_layout(value);
+      if (found->second && reader.is_tensor(value)) reader.add_layout(value);
     }
     if (!is_held) continue;
     reader.add_identity(param);
@@ -97,11 +111,27 @@ PyObject* snapshot(PyObject* tensor_type, PyObject* params, PyObject* state, PyO
 
 PyObject* addresses(PyObject* tensor_type, PyObject* tensors) {
   Reader reader(tensor_type);
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tensors); ++i) {
-    PyObject* const tensor = PyList_GET_ITEM(tensors, i);
-    tensor == Py_None ? reader.add(0) : reader.add_address(tensor);
-  }
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tensors); ++i)
+    reader.add(reader.address_of(PyList_GET_ITEM(tensors, i)));
   return reader.result();
+}
+
+bool bind_operands(PyObject* tensor_type, PyObject* grads, PyObject* hvps,
+                   std::vector<Tensor>& tensors) {
+  Reader reader(tensor_type);
+  bool is_bound = true;
+  const auto address_in = [&](PyObject* list, const Tensor& tensor) {
+    PyObject* const operand = PyList_GetItem(list, tensor.position);
+    const int64_t address = operand && tensor.numel ? reader.address_of(operand) : 0;
+    is_bound = is_bound && (address || operand == Py_None || !tensor.numel);
+    return reinterpret_cast<const void*>(address);
+  };
+  for (Tensor& tensor : tensors) {
+    tensor.buffers.grad = address_in(grads, tensor);
+    tensor.buffers.hvp = address_in(hvps, tensor);
+  }
+  PyErr_Clear();
+  return is_bound;
 }
 
 }  // namespace sgdhess

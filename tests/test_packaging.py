@@ -141,19 +141,18 @@ def setup():
 @pytest.mark.parametrize(
     ("requested", "supported", "codes"),
     [
-        ("", "75 80 90 100 120", "sm_75 sm_80 sm_90 sm_100 sm_120 compute_120"),
-        ("", "70 80 90", "sm_80 sm_90 compute_90"),
+        ("", "75 80 90 100 120", "sm_75 sm_80 sm_90 sm_100 sm_120 compute_80"),
+        ("", "70 80 90", "sm_80 sm_90 compute_80"),
         ("8.6 9.0a;8.6+PTX", "86 90", "sm_86 sm_90a compute_86"),
         ("Hopper", "90", "sm_90 compute_90"),
+        ("9.0+PTX", "80 90", "sm_90 compute_80"),
     ],
 )
 def test_torch_cuda_arch_list(setup, requested, supported, codes):
     flags = setup.architecture_flags(requested, set(supported.split()))
     assert [flag.rpartition("=")[2] for flag in flags] == codes.split()
     if not requested:  # the slow half of compiling is done once
-        assert sum("arch=compute_80," in flag for flag in flags) == len(flags) - 1 - (
-            "75" in supported
-        )
+        assert sum("arch=compute_80," in flag for flag in flags) == len(flags) - ("75" in supported)
 
 
 @pytest.mark.parametrize("requested", ["7.0", "90", "sm_90"])

@@ -13,7 +13,11 @@ struct Chunk {
   int64_t tensor;
   int64_t begin;
   ChunkSums sums;
+  int64_t middle = 0;  // the place of its middle element among those of all tensors
 };
+
+// Up to this many elements for each thread, much of a sweep's data stays in the cores' caches.
+constexpr int64_t kCachedElements = 1 << 18;
 
 struct InstructionSet {
   std::string name;
@@ -67,26 +71,47 @@ Sums sweep_chunks(const Work& work, const Decision& decision, ChunkFunction* swe
     if (tensor.format == Format::f64)
       c.wide = make_coefficients<double>(step, group, decision, scalars, tensor.position);
     else c.narrow = make_coefficients<float>(step, group, decision, scalars, tensor.position);
-    for (int64_t begin = 0; begin < tensor.numel; begin += kChunk) chunks.push_back({i, begin, {}});
+    for (int64_t begin = 0; begin < tensor.numel; begin += kChunk) {
+      const int64_t length = std::min(kChunk, tensor.numel - begin);
+      chunks.push_back({i, begin, {}, elements + begin + length / 2});
+    }
     elements += tensor.numel;
   }
 
-  const int64_t count = int64_t(chunks.size());
-  // Long runs of consecutive chunks keep the prefetcher busy, and sixteen runs per thread keep the
-  // load even.
-  const int64_t run = std::clamp<int64_t>(count / (16 * threads), 1, 64);
-  const int64_t runs = (count + run - 1) / run;
   // Consecutive sweeps go in opposite directions, so that each starts on the data that the previous
   // one left in the cache.
   const bool is_backwards = !computes_sums(step.sweep) || step.sweep == Sweep::gradient;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (elements > 2 * kChunk)
-  for (int64_t turn = 0; turn < runs; ++turn) {
-    const int64_t first = (is_backwards ? runs - 1 - turn : turn) * run;
-    for (int64_t i = first; i < std::min(first + run, count); ++i) {
+  const auto sweep_run = [&](int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i) {
       Chunk& chunk = chunks[i];
       const Tensor& tensor = work.tensors[chunk.tensor];
       const int64_t end = std::min(chunk.begin + kChunk, tensor.numel);
       chunk.sums = sweep_chunk(step, tensor, coefficients[chunk.tensor], chunk.begin, end);
+    }
+  };
+  const int64_t count = int64_t(chunks.size());
+  if (elements < threads * kCachedElements) {
+    // Each thread takes the same share in every sweep, and so finds it in its own cache.
+    const int shares = elements > 2 * kChunk ? threads : 1;
+#pragma omp parallel for schedule(static) num_threads(threads) if (shares > 1)
+    for (int share = 0; share < shares; ++share) {
+      const auto start_of = [&](int64_t share) {
+        const auto is_before = [&](const Chunk& c) { return c.middle * shares < share * elements; };
+        return std::partition_point(chunks.begin(), chunks.end(), is_before) - chunks.begin();
+      };
+      const int64_t first = start_of(share), last = start_of(share + 1);
+      if (!is_backwards) sweep_run(first, last);
+      else for (int64_t i = last; i > first; --i) sweep_run(i - 1, i);
+    }
+  } else {
+    // Long runs of consecutive chunks keep the prefetcher busy, and sixteen runs per thread keep
+    // the load even.
+    const int64_t run = std::clamp<int64_t>(count / (16 * threads), 1, 64);
+    const int64_t runs = (count + run - 1) / run;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t turn = 0; turn < runs; ++turn) {
+      const int64_t first = (is_backwards ? runs - 1 - turn : turn) * run;
+      sweep_run(first, std::min(first + run, count));
     }
   }
 

@@ -185,11 +185,15 @@ struct Packed<Float16, N> {
 
 constexpr uint32_t kLanes[]{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
+// The hardware prefetcher alone falls behind with many buffers, or with much arithmetic.
+constexpr int kPrefetchBytes = 1024;
+
 // Accesses one whole vector. chunk.cpp pads a tensor's last elements to a whole one.
 template <class Real>
 struct CpuIo {
   static constexpr int kVectorSize = kVectorBytes / sizeof(Real);
   using Value = Vector<Real>;
+  using Scale = int;  // unused, since block.h handles int8 state
   using Words = Vector<uint32_t, kVectorSize>;
   template <class Stored>
   using Bits = Packed<Stored, kVectorSize>;
@@ -200,8 +204,7 @@ struct CpuIo {
   template <class Stored>
   SGDHESS_INLINE Bits<Stored> load(const Stored* base, bool wanted) const {
     if (!wanted) return Bits<Stored>{{}};
-    // The hardware prefetcher alone falls behind with many buffers, or with much arithmetic.
-    __builtin_prefetch(reinterpret_cast<const char*>(base + offset) + 1024);
+    __builtin_prefetch(reinterpret_cast<const char*>(base + offset) + kPrefetchBytes);
     return Bits<Stored>::load(base + offset);
   }
 
@@ -273,6 +276,10 @@ struct CpuChecksum {
     }
     keys += uint32_t(Io::kVectorSize) * kIndexFactor;
     offset += Io::kVectorSize;
+  }
+
+  SGDHESS_INLINE void add_next(int elements) {
+    for (int done = 0; done < elements; done += Io::kVectorSize) add_next();
   }
 
   SGDHESS_INLINE uint32_t total(int64_t lanes = Io::kVectorSize) const {

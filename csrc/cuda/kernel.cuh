@@ -8,8 +8,6 @@
 
 namespace sgdhess {
 
-constexpr int kWarp = 32;
-
 // Adam for launches without a trend. With fp32 weights, the registers that this saves leave room
 // for one more resident block.
 struct PlainAdamElement : AdamElement {
@@ -46,8 +44,8 @@ __device__ __forceinline__ Step step_of(const Launch& launch) {
 __device__ __forceinline__ Sums sum_over_block(Sums sums) {
   __shared__ Sums of_warp[kThreads / kWarp];
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    sums.momentum += __shfl_down_sync(0xffffffff, sums.momentum, distance);
-    sums.gradient += __shfl_down_sync(0xffffffff, sums.gradient, distance);
+    sums.momentum += __shfl_down_sync(kWholeWarp, sums.momentum, distance);
+    sums.gradient += __shfl_down_sync(kWholeWarp, sums.gradient, distance);
   }
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = sums;
   __syncthreads();
@@ -75,26 +73,13 @@ __device__ __forceinline__ const LaunchTensor& tensor_of_block(const Launch& lau
 template <class Element, class T>
 __device__ __forceinline__ Sums sweep_chunk(const LaunchTensor& tensor,
                                             const Coefficients<typename T::Real> c) {
-  using Real = typename T::Real;
-  constexpr int kVectorSize = 16 / sizeof(typename T::Weight);
   const Buffers buffers = tensor.buffers;
   const int64_t begin = (int64_t(blockIdx.x) - tensor.first_block) * kChunk;
-  const int length = int(tensor.numel - begin < kChunk ? tensor.numel - begin : kChunk);
-  const int whole_length = tensor.aligned ? length - length % kVectorSize : 0;
-
   CudaSquares momentum, gradient;
   CudaChecksum checksum{momentum.sum};  // a sweep that moves the weights needs no ‖m‖²
-  int at = int(threadIdx.x) * kVectorSize;
-#pragma unroll 1
-  for (; at < whole_length; at += kThreads * kVectorSize) {
-    const CudaIo<Real, kVectorSize, true> io{begin + at, kVectorSize};
+  for_each_vector<T>(begin, tensor.numel, tensor.aligned, [&](const auto io) {
     Element::template run<T>(io, buffers, c, momentum, gradient, checksum);
-  }
-#pragma unroll 1
-  for (; at < length; at += kThreads * kVectorSize) {
-    const CudaIo<Real, kVectorSize, false> io{begin + at, length - at};
-    Element::template run<T>(io, buffers, c, momentum, gradient, checksum);
-  }
+  });
   const Sums sums{momentum.sum, gradient.sum};
   if constexpr (kIsGradient<Element>) return Element::completed(sums, buffers, c);
   else return sums;
@@ -139,8 +124,9 @@ __device__ __forceinline__ void finalize(const Launch& launch, const Step& step,
 template <class Element, class T>
 SGDHESS_INLINE constexpr int resident_blocks() {
   if (kIsGradient<Element>) return 4;
-  if (std::is_same_v<typename T::Weight, float>) return std::is_same_v<Element, AdamElement> ? 3 : 4;
-  return kIsAdam<Element> || sizeof(typename T::Real) == 8 ? 2 : 3;
+  if (std::is_same_v<typename T::Weight, float>)
+    return std::is_same_v<Element, AdamElement> || T::kIsCoded ? 3 : 4;
+  return kIsAdam<Element> || T::kIsCoded || sizeof(typename T::Real) == 8 ? 2 : 3;
 }
 
 // Each element rule has its own kernel, because a shared one would give every rule Adam's register

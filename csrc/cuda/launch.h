@@ -11,7 +11,7 @@
 namespace sgdhess {
 
 constexpr int kThreads = 256;
-constexpr int kTensorsPerLaunch = 352;
+constexpr int kTensorsPerLaunch = 320;
 constexpr int kGroupsPerLaunch = 32;
 
 // Device memory that the blocks of a launch share: this record, followed by one Sums for each
@@ -114,7 +114,7 @@ void pack_launches(const Work& work, Scratch* scratch, Submit&& submit) {
 // The records of one launch of a kernel that needs no step record, with a block for each chunk.
 template <class Record>
 struct RecordList {
-  static constexpr int kCapacity = 600;
+  static constexpr int kCapacity = 540;
   int32_t count;
   int32_t first_block[kCapacity];
   Record tensors[kCapacity];

@@ -18,32 +18,21 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, sizeof(typename T::Weight) == 2 ? 3 : 4)
     offset_kernel(const OffsetLaunch __grid_constant__ launch) {
   using Real = typename T::Real;
-  using Weight = typename T::Weight;
   const int record = launch.list.record_of(int(blockIdx.x));
   const Offset o = launch.list.tensors[record];
   const Real scale = Real(double(launch.sign) * o.scalars->lookahead_scale);
   const Real eps = Real(o.scalars->step_eps);
 
-  constexpr int kVectorSize = 16 / sizeof(Weight);
   const int64_t begin = (int64_t(blockIdx.x) - launch.list.first_block[record]) * kChunk;
-  const int length = int(o.numel - begin < kChunk ? o.numel - begin : kChunk);
   const bool aligned = (uintptr_t(o.weight) | uintptr_t(o.compensation) | uintptr_t(o.direction) |
                         uintptr_t(o.variance)) % 16 == 0;
-  const int whole_length = aligned ? length - length % kVectorSize : 0;
 
   Sums sums{};
   CudaChecksum checksum{sums.momentum};
-  const auto sweep = [&](const auto io) {
+  for_each_vector<T>(begin, o.numel, aligned, [&](const auto io) {
     const auto weights = add_offset<T>(io, o, launch.sign != 0, scale, eps);
     if (launch.checksums) checksum.add(io, weights);
-  };
-  int at = int(threadIdx.x) * kVectorSize;
-#pragma unroll 1
-  for (; at < whole_length; at += kThreads * kVectorSize)
-    sweep(CudaIo<Real, kVectorSize, true>{begin + at, kVectorSize});
-#pragma unroll 1
-  for (; at < length; at += kThreads * kVectorSize)
-    sweep(CudaIo<Real, kVectorSize, false>{begin + at, length - at});
+  });
 
   if (!launch.checksums) return;
   sums = sum_over_block(sums);

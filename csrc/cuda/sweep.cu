@@ -40,7 +40,8 @@ void sweep_cuda(const Work& work, Scratch* scratch, int device, void* stream) {
     with_kernel<__nv_bfloat16, __half>(launch.step, format, [&](auto element, auto types) {
       using T = decltype(types);
       auto* kernel = sweep_kernel<decltype(element), T>;
-      if constexpr (kIsAdam<decltype(element)> && std::is_same_v<typename T::Weight, float>) {
+      constexpr bool kIsPlain = std::is_same_v<typename T::Weight, float> && !T::kIsCoded;
+      if constexpr (kIsAdam<decltype(element)> && kIsPlain) {
         if (!has_trend(launch)) kernel = sweep_kernel<PlainAdamElement, T>;
       }
       void* arguments[] = {&launch};

@@ -9,9 +9,14 @@
 #include <type_traits>
 
 #include "../checksum.h"
+#include "../codes.h"
 #include "../rounding.h"
+#include "launch.h"
 
 namespace sgdhess {
+
+constexpr int kWarp = 32;
+constexpr unsigned int kWholeWarp = 0xffffffff;
 
 template <class T, int N>
 struct Vector {
@@ -41,14 +46,16 @@ template <class Real, int N, bool whole>
 struct CudaIo {
   using Value = Vector<Real, N>;
   using Words = Vector<uint32_t, N>;
+  using Scale = int;
 
   // The bits are held as opaque words, so that the compiler keeps each load as one instruction and
   // does not unpack it before the other loads are issued.
   template <class Stored>
   struct Bits {
     static constexpr int kBytes = N * sizeof(Stored);
-    using Word =
+    using Wide =
         std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>;
+    using Word = std::conditional_t<(kBytes < 4), Stored, Wide>;
     static constexpr int kWords = kBytes / sizeof(Word);
     Word word[kWords];
   };
@@ -141,7 +148,54 @@ struct CudaIo {
     return value;
   }
 
+  // The threads that share a block of codes are neighbours in a warp, and all of the warp's threads
+  // must decode and encode together. Only the first of them reads and writes the block's scale.
+  __device__ __forceinline__ int load_scale(const uint8_t* scales, bool wanted) const {
+    return wanted && starts_block() ? scales[scale_index(offset)] : 0;
+  }
+
+  template <class Codes>
+  static __device__ __forceinline__ Value decode(const Bits<int8_t>& bits, int scale) {
+    using Byte = std::conditional_t<Codes::kHasSign, int8_t, uint8_t>;
+    const auto codes = bit_cast<Vector<Byte, N>>(bits);
+    scale = __shfl_sync(kWholeWarp, scale, 0, kBlock / N);
+    Value value;
+#pragma unroll
+    for (int i = 0; i < N; ++i) value.at[i] = from_bits(Codes::bits_of(int(codes.at[i]), scale));
+    return value;
+  }
+
+  template <class Codes, Draw draw>
+  __device__ __forceinline__ Value encode(int8_t* base, uint8_t* scales, Value value,
+                                          const Words& random) const {
+    int bits[N], largest = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      bits[i] = int32_t(with_noise(float(value.at[i]), noise<draw>(random.at[i]))) >> 16;
+      largest = Codes::most(largest, Codes::size_of(bits[i]));
+    }
+#pragma unroll
+    for (int distance = 1; distance < kBlock / N; distance *= 2)
+      largest = Codes::most(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+    const int scale = Codes::scale_for(largest);
+    Vector<int8_t, N> codes;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int low_noise = int(noise<draw>(random.at[i]) & 31);
+      const int code = Codes::encode(Codes::size_of(bits[i]), scale, low_noise);
+      codes.at[i] = int8_t(Codes::signed_code(code, bits[i]));
+      value.at[i] = from_bits(Codes::with_sign(Codes::decode(code, scale), bits[i]));
+    }
+    store(base, bit_cast<Bits<int8_t>>(codes));
+    if (starts_block()) scales[scale_index(offset)] = uint8_t(scale);
+    return value;
+  }
+
  private:
+  SGDHESS_INLINE bool starts_block() const { return uint32_t(offset) % kBlock == 0 && count > 0; }
+
+  static SGDHESS_INLINE Real from_bits(int bits) { return bit_cast<float>(uint32_t(bits) << 16); }
+
   template <class To, class From>
   static SGDHESS_INLINE Vector<To, N> convert(const Vector<From, N>& from) {
     Vector<To, N> to;
@@ -150,6 +204,30 @@ struct CudaIo {
     return to;
   }
 };
+
+// Calls visit(io) for this thread's vectors of the chunk that starts at `begin`, in a tensor of
+// `numel` elements. `aligned` says that all buffers start on a 16-byte boundary.
+template <class T, class Visitor>
+__device__ __forceinline__ void for_each_vector(int64_t begin, int64_t numel, bool aligned,
+                                                Visitor visit) {
+  using Real = typename T::Real;
+  constexpr bool kIsVectorized = !kIsRare<__nv_bfloat16, T>;
+  constexpr int kVectorSize = kIsVectorized ? 16 / sizeof(typename T::Weight) : 1;
+  // With int8 state, a warp leaves each loop together, even if some of its threads pass the end.
+  constexpr int kTogether = T::kIsCoded ? kWarp * kVectorSize : kVectorSize;
+  const int length = int(numel - begin < kChunk ? numel - begin : kChunk);
+  int at = int(threadIdx.x) * kVectorSize;
+  if constexpr (kIsVectorized) {
+    const int whole_length = aligned ? length - length % kTogether : 0;
+#pragma unroll 1
+    for (; at < whole_length; at += kThreads * kVectorSize)
+      visit(CudaIo<Real, kVectorSize, true>{begin + at, kVectorSize});
+  }
+  const int end = T::kIsCoded ? (length + kTogether - 1) / kTogether * kTogether : length;
+#pragma unroll 1
+  for (; at < end; at += kThreads * kVectorSize)
+    visit(CudaIo<Real, kVectorSize, false>{begin + at, length - at});
+}
 
 // Accumulates squares in fp64, where no square of an fp32 value overflows or underflows.
 struct CudaSquares {

@@ -9,6 +9,7 @@ from sgdhess_fused.kernels.update.element import (
     momentum_element,
     wrapper_element,
 )
+from sgdhess_fused.kernels.update.moment import scale_pointers
 from sgdhess_fused.kernels.update.records import ADAM, GRADIENT, TO_ITERATE, Tensor
 from sgdhess_fused.kernels.update.rounding import scramble
 from sgdhess_fused.kernels.update.scalars import Coefficients
@@ -57,8 +58,9 @@ def sweep_tile(
         pointers(tensor.second, start, offsets, STATE, WHOLE),
         pointers(tensor.compensation, start, offsets, WEIGHT, WHOLE),
         pointers(tensor.trend, start, offsets, STATE, WHOLE),
+        scale_pointers(tensor.block_scales, start, offsets),
         indices,
-        scramble(c.seed + indices) if STATE.is_uint16() else c.seed,
+        scramble(c.seed + indices) if STATE.is_int() else c.seed,
         tl.full((), 1, tl.int1) if WHOLE else offsets < (stop - start).to(tl.int32),
     )
     if SWEEP == GRADIENT:

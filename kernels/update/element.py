@@ -10,6 +10,7 @@ import triton.language as tl
 
 from sgdhess_fused.kernels.device_function import device_function
 from sgdhess_fused.kernels.update.checksum import add_checksum
+from sgdhess_fused.kernels.update.moment import Stored, load_moment, store_moment, value_of
 from sgdhess_fused.kernels.update.records import (
     ACCUMULATE,
     ADAPTIVE,
@@ -62,7 +63,7 @@ def move(
 ) -> tl.tensor:
     """Add `delta` to the weights, with any Kahan compensation. Return them as they were stored.
 
-    With bf16 state and no compensation, 16-bit weights round stochastically unless NEAREST is set.
+    With rounded state and no compensation, 16-bit weights round stochastically, unless NEAREST.
     """
     x = widen(weights.weight)
     if weights.weight.dtype.primitive_bitwidth == 16:
@@ -72,7 +73,7 @@ def move(
         rounded = widen(narrow(x + (1 - 2**-11) * remainder, weights.weight.dtype))
         delta += tl.where(rounded == x, remainder, 0)
     moved = narrow(x + delta, weights.weight.dtype)
-    STOCHASTIC: tl.constexpr = tile.momentum.dtype.element_ty.is_uint16() and not NEAREST
+    STOCHASTIC: tl.constexpr = tile.momentum.dtype.element_ty.is_int() and not NEAREST
     if weights.weight.dtype.primitive_bitwidth == 16 and STOCHASTIC:  # noqa: SIM102
         if tensor.compensation == 0:
             moved = round_stochastically(x + delta, tile.random, moved.dtype, WEIGHT)
@@ -84,23 +85,11 @@ def move(
 
 
 @device_function
-def store_moment(
-    tile: Tile, pointers: tl.tensor, value: tl.tensor, wanted: tl.tensor, DRAW: tl.constexpr
-) -> tl.tensor:
-    """Store a moment and return it as stored: d and the offset are rebuilt from that value."""
-    bits = value
-    if pointers.dtype.element_ty.is_uint16():
-        bits = round_stochastically(value, tile.random, tl.uint16, DRAW)
-    store(tile, pointers, bits, wanted)
-    return widen(bits).to(value.dtype)
-
-
-@device_function
 def push(
-    tile: Tile, tensor: Tensor, c: Coefficients, trend_bits: tl.tensor, change: tl.tensor
+    tile: Tile, tensor: Tensor, c: Coefficients, trend_bits: Stored, change: tl.tensor
 ) -> tl.tensor:
     """Average the rule's own `change` of the iterate into the trend, and return the new push."""
-    trend = c.trend_coef * widen(trend_bits).to(change.dtype) + c.trend_step_coef * change
+    trend = c.trend_coef * value_of(trend_bits, change.dtype) + c.trend_step_coef * change
     return c.push_scale * store_moment(tile, tile.trend, trend, tensor.trend != 0, TREND)
 
 
@@ -129,12 +118,13 @@ def momentum_element(
     if UPDATES_MOMENTUM:
         g_bits = load(tile, tile.grad, True)
         h_bits = load(tile, tile.hvp, reads_hvp)
-    m_bits = load(tile, tile.momentum, True)
-    direction_bits = m_bits
+    m_bits = load_moment(tile, tile.momentum, True, MOMENTUM)
     if NESTEROV:
-        stored_bits = load(tile, tile.second, stores_direction)
-        direction_bits = tl.where(stores_direction, stored_bits, m_bits)
-    m, last_direction = widen(m_bits).to(c.clip.dtype), widen(direction_bits).to(c.clip.dtype)
+        direction_bits = load_moment(tile, tile.second, stores_direction, SECOND)
+    m = value_of(m_bits, c.clip.dtype)
+    last_direction = m
+    if NESTEROV:
+        last_direction = tl.where(stores_direction, value_of(direction_bits, m.dtype), m)
     direction = last_direction
 
     if UPDATES_MOMENTUM:
@@ -188,12 +178,12 @@ def adam_element(
         weights = load_weights(tile, tensor, True, True)
     g_bits = load(tile, tile.grad, True)
     h_bits = load(tile, tile.hvp, reads_hvp)
-    m_bits = load(tile, tile.momentum, True)
-    v_bits = load(tile, tile.second, True)
+    m_bits = load_moment(tile, tile.momentum, True, MOMENTUM)
+    v_bits = load_moment(tile, tile.second, True, SECOND)
     if EXTRAPOLATES:
-        trend_bits = load(tile, tile.trend, tensor.trend != 0)
+        trend_bits = load_moment(tile, tile.trend, tensor.trend != 0, TREND)
 
-    last_m, last_v = widen(m_bits).to(c.clip.dtype), widen(v_bits).to(c.clip.dtype)
+    last_m, last_v = value_of(m_bits, c.clip.dtype), value_of(v_bits, c.clip.dtype, False)
     u = c.inv_scale * widen(g_bits)
     if reads_hvp:
         u += c.hvp_coef * widen(h_bits)
@@ -204,7 +194,7 @@ def adam_element(
         squares = Squares(add_squares(squares.momentum, m), add_squares(squares.gradient, v))
     else:
         m = store_moment(tile, tile.momentum, m, True, MOMENTUM)
-        v = store_moment(tile, tile.second, v, True, SECOND)
+        v = store_moment(tile, tile.second, v, True, SECOND, False)
         direction = divide_by_root(m, v, c.eps)
         delta = c.step_size * direction
         iterate = widen(weights.weight)
@@ -254,18 +244,18 @@ def wrapper_element(
     moves_weights = offset_scale != 0
     if EXTRAPOLATES:
         moves_weights |= (tensor.trend != 0) & (c.push_scale != 0)
-        trend_bits = load(tile, tile.trend, tensor.trend != 0)
+        trend_bits = load_moment(tile, tile.trend, tensor.trend != 0, TREND)
     weights = load_weights(tile, tensor, SWEEP == RECORD_STEP, moves_weights)
     if SWEEP == RECORD_STEP:
         earlier_bits = load(tile, tile.grad, True)
-        d = widen(weights.weight) - widen(earlier_bits)
-        d = store_moment(tile, tile.momentum, d, True, MOMENTUM)
+        change = widen(weights.weight) - widen(earlier_bits)
+        d = store_moment(tile, tile.momentum, change, True, MOMENTUM)
     else:
-        d = widen(load(tile, tile.momentum, moves_weights)).to(offset_scale.dtype)
+        d = value_of(load_moment(tile, tile.momentum, moves_weights, MOMENTUM), offset_scale.dtype)
     delta = offset_scale * d
     if EXTRAPOLATES:  # noqa: SIM102 (Triton decides this one as it compiles)
         if tensor.trend != 0:
-            delta += push(tile, tensor, c, trend_bits, d)
+            delta += push(tile, tensor, c, trend_bits, change)
     if moves_weights:
         moved = move(tile, tensor, weights, delta)
         if SWEEP == RECORD_STEP:

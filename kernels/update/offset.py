@@ -9,9 +9,11 @@ from sgdhess_fused.kernels.device_function import device_function
 from sgdhess_fused.kernels.update.checksum import add_checksum
 from sgdhess_fused.kernels.update.chunk import CHUNK, pointers
 from sgdhess_fused.kernels.update.element import load_weights, move
+from sgdhess_fused.kernels.update.moment import load_moment, scale_pointers, value_of
 from sgdhess_fused.kernels.update.records import PARAM_WORDS, ParamScalars, load_fields
+from sgdhess_fused.kernels.update.rounding import MOMENTUM, SECOND
 from sgdhess_fused.kernels.update.sweep import position_of
-from sgdhess_fused.kernels.update.tile import Tile, divide_by_root, load, narrow, widen
+from sgdhess_fused.kernels.update.tile import Tile, divide_by_root, narrow, widen
 
 
 class Offset(NamedTuple):
@@ -21,6 +23,7 @@ class Offset(NamedTuple):
     compensation: tl.tensor
     direction: tl.tensor
     variance: tl.tensor
+    block_scales: tl.tensor
     scalars: tl.tensor
     numel: tl.tensor
 
@@ -49,13 +52,15 @@ def offset_tile(
     indices = start.to(tl.uint32) + offsets.to(tl.uint32)
     inside = tl.full((), 1, tl.int1) if WHOLE else offsets < (stop - start).to(tl.int32)
     # This sweep reads no g, h or trend, and draws no random words.
-    tile = Tile(weight_at, m_at, m_at, m_at, v_at, compensation_at, m_at, indices, indices, inside)
+    buffers = weight_at, m_at, m_at, m_at, v_at, compensation_at, m_at
+    tile = Tile(*buffers, scale_pointers(o.block_scales, start, offsets), indices, indices, inside)
 
     weights = load_weights(tile, o, True, sign != 0)
     x = widen(weights.weight)
     if sign != 0:
-        m_bits, v_bits = load(tile, m_at, True), load(tile, v_at, o.variance != 0)
-        direction, v = widen(m_bits).to(scale.dtype), widen(v_bits).to(scale.dtype)
+        m_bits = load_moment(tile, m_at, True, MOMENTUM)
+        v_bits = load_moment(tile, v_at, o.variance != 0, SECOND)
+        direction, v = value_of(m_bits, scale.dtype), value_of(v_bits, scale.dtype, False)
         if o.variance != 0:
             direction = divide_by_root(direction, tl.where(v == 0, INFINITY, v), eps)
         offset = scale * direction

@@ -65,6 +65,7 @@ class Tensor(NamedTuple):
     second: tl.tensor  # Nesterov's direction, or Adam's v
     compensation: tl.tensor
     trend: tl.tensor
+    block_scales: tl.tensor
     numel: tl.tensor  # 0 if idle
     row: tl.tensor  # the index of the parameter's ParamScalars
     group: tl.tensor

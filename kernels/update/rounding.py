@@ -31,9 +31,7 @@ def add_noise(value: tl.tensor, noise: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def round_stochastically(
-    value: tl.tensor, random: tl.tensor, STORED: tl.constexpr, DRAW: tl.constexpr
-) -> tl.tensor:
+def noise_of(random: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
     if DRAW == MOMENTUM:
         noise = random & 0xFFFF
     elif DRAW == SECOND:
@@ -42,7 +40,14 @@ def round_stochastically(
         noise = (random * 0xA7D4EB2F) >> 16
     else:
         noise = random >> 16
-    single = value.to(tl.float32)
+    return noise
+
+
+@device_function
+def round_stochastically(
+    value: tl.tensor, random: tl.tensor, STORED: tl.constexpr, DRAW: tl.constexpr
+) -> tl.tensor:
+    single, noise = value.to(tl.float32), noise_of(random, DRAW)
     if STORED.is_uint16():
         bits = (add_noise(single, noise) >> 16).to(tl.uint16)
     else:

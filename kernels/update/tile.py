@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     second: tl.tensor
     compensation: tl.tensor
     trend: tl.tensor
+    block_scales: tl.tensor  # with int8 state, the first scale of each element's block
     indices: tl.tensor  # the lower 32 bits of each element's index
     random: tl.tensor  # a random word for each element, for stochastic rounding
     inside: tl.tensor  # the mask; a scalar for a full tile, which keeps accesses 128 bits wide

@@ -35,12 +35,23 @@ def local_operand(operand: Any, param: Any) -> Tensor:
     return local(operand)
 
 
-def shard_count(tensor: Any) -> int:
-    """Return the number of distinct shards of `tensor`, counting empty ones."""
+def sharded_like(tensor: Any, shard: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return a contiguous tensor of `shape` that is placed as `tensor` is, given its local part."""
+    if not is_sharded(tensor):
+        return shard
+    whole = torch.empty(shape, device="meta")
+    layout = dict(shape=whole.shape, stride=whole.stride())
+    dtensor = sys.modules["torch.distributed.tensor"].DTensor
+    return dtensor.from_local(shard, tensor.device_mesh, tensor.placements, **layout)
+
+
+def shard_count(tensor: Any, along: int | None = None) -> int:
+    """Return the number of distinct shards of `tensor`, or of one dimension, with empty ones."""
     if not is_sharded(tensor):
         return 1
     axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-    return math.prod(size for size, how in axes if not how.is_replicate())
+    split = [(size, getattr(how, "dim", None)) for size, how in axes if not how.is_replicate()]
+    return math.prod(size for size, dim in split if along in (None, dim))
 
 
 class Ranks:

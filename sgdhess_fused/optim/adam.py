@@ -16,7 +16,7 @@ from sgdhess_fused.optim.options import (
     shared_options,
 )
 from sgdhess_fused.update import rule
-from sgdhess_fused.update.rule import GroupOptions, Moments, Move, ParamState, ParamValues, Rule
+from sgdhess_fused.update.rule import GroupOptions, Moments, Move, ParamValues, Rule
 from sgdhess_fused.update.scalars import ParamScalar
 
 
@@ -26,7 +26,7 @@ class AdamRule(Rule):
         "AdamW", "amsgrad", frozenset({"step", "exp_avg", "exp_avg_sq"})
     )
     momentum_key, second_key = "exp_avg", "exp_avg_sq"
-    always_has_second = True
+    second_is_variance = True
     decouples_weight_decay = True
     offers_extrapolation = True
     param_scalars = (*Rule.param_scalars, ParamScalar.STEP_EPS, *rule.EXTRAPOLATION_SCALARS)
@@ -40,9 +40,6 @@ class AdamRule(Rule):
         eps = number("eps", group["eps"])
         rest = shared_options(group) | extrapolation_options(group)
         return GroupOptions(momentum_coef=beta1, grad_coef=1 - beta1, beta2=beta2, eps=eps, **rest)
-
-    def direction_parts(self, state: ParamState) -> tuple[Tensor, Tensor | None]:
-        return state["exp_avg"], state["exp_avg_sq"]
 
     def new_moments(
         self, old: ParamValues, group: GroupOptions, alpha: Tensor, *, grad_is_corrected: bool
@@ -66,7 +63,7 @@ class AdamRule(Rule):
         v = as_stored(new.second)
         direction = new.momentum / (v.sqrt() + scalars[ParamScalar.STEP_EPS])
         shift = -new.lookahead_offset - lr * group.weight_decay * (x - new.lookahead_offset)
-        return Move(-lr * root / (1 - group.momentum_coef**step), direction, shift, v)
+        return Move(-lr * root / (1 - group.momentum_coef**step), direction, shift)
 
 
 class AdamHess(HessianOptimizer):

@@ -12,6 +12,7 @@ from sgdhess_fused.optim import checkpoint_format, checkpoints, options
 from sgdhess_fused.optim.checkpoint_format import Checkpoint, Group
 from sgdhess_fused.optim.core import State
 from sgdhess_fused.optim.corrector import PreparedStep
+from sgdhess_fused.optim.group_reader import GroupReader
 from sgdhess_fused.optim.protocol import _OptimizerBase
 from sgdhess_fused.runtime import devices
 from sgdhess_fused.update import backends, checks, cuda_graphs
@@ -45,8 +46,8 @@ class HessianOptimizer(_OptimizerBase):
     - `max_grad_norm`: clip the corrected gradient u to this norm, as `clip_grad_norm_` would, but
       without changing `.grad`.
     - `state_dtype`: torch.bfloat16, or "bfloat16", stores the moments with stochastic rounding, and
-      with kahan=False rounds 16-bit weights stochastically too. None means fp32, or fp64 for fp64
-      weights.
+      with kahan=False rounds 16-bit weights stochastically too. torch.int8 does the same with one
+      byte for each value. None means fp32, or fp64 for fp64 weights.
     - `foreach`, `fused`, `capturable`: accepted as in torch. foreach=True means backend="foreach",
       and the other two are accepted only for compatibility.
     - `differentiable`: accepted as in torch, but it must be False.
@@ -69,7 +70,7 @@ class HessianOptimizer(_OptimizerBase):
         True
     """
 
-    _update_checks_hvps = True
+    _update_checks_inputs = True
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         name = self.rule.kernel.name.lower()
@@ -86,7 +87,11 @@ class HessianOptimizer(_OptimizerBase):
         for group in (self.defaults, *getattr(self, "param_groups", ())):
             group["state_dtype"] = name
         self.rule = type(self.rule)(None if name is None else getattr(torch, name))
+        self._group_reader = GroupReader()
         super()._start(progress)
+
+    def _options_now(self) -> list[GroupOptions]:
+        return self._group_reader.read(self.param_groups, self._read_groups)
 
     def _read_groups(self, groups: list[Group]) -> list[GroupOptions]:
         backends.check_name(groups[0]["backend"])
@@ -128,14 +133,11 @@ class HessianOptimizer(_OptimizerBase):
             param_group["eval_mode"] = self._is_in_eval_mode
             checks.refuse_duplicates_in(param_group)
         super().add_param_group(param_group)
-        group, is_float32 = self.param_groups[-1], self.defaults["state_dtype"] == "float32"
+        group = self.param_groups[-1]
         try:
             self._read_groups([first, group])
             options.number("lr", group["lr"])  # steps do not check an lr on a GPU, which would wait
-            if is_float32 and any(param.dtype == torch.float64 for param in group["params"]):
-                raise ValueError(
-                    "state_dtype=torch.float32 is not offered for float64 parameters. Leave it out."
-                )
+            options.check_state_dtype(self.defaults["state_dtype"], group["params"])
             self._check_new_params(self.param_groups, len(self.param_groups) - 1, group["backend"])
         except (ValueError, RuntimeError):
             self.param_groups.pop()
@@ -189,6 +191,12 @@ class HessianOptimizer(_OptimizerBase):
                 groups = self.param_groups
                 groups[:] = [cuda_graphs.CapturedGroup(group, fixed) for group in groups]
 
+        if not inputs.is_checked:
+            if self._update.try_run(fused, params, end_step):
+                return
+            self._check_state(inputs)
+            if step.grad_is_corrected:
+                self._corrector.check_unchanged(inputs)
         self._update.run(fused, self.param_groups, self.state, inputs.is_planned, end_step)
 
     def release_graphs(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sgdhess_fused.optim import saved_codes
 from sgdhess_fused.optim.options import WHOLE_OPTIMIZER
 from sgdhess_fused.update.rule import ParamState, Rule
 from sgdhess_fused.update.scalars import state_key
@@ -25,10 +26,8 @@ WRAPPER_RULE = "corrected"  # the `rule` in HessianCorrected's groups
 WRAPPER_PREFIX = "corrected_"  # of HessianCorrected's own keys in a parameter's state
 # This is the first key that torch misses in an older checkpoint, so its error quotes the remedy.
 MARKER = "use_LoadPlanner_for_older_formats"
-# Keys for features that this version lacks. It saves them as unused, and refuses them if in use.
-RESERVED_BUFFERS = ("block_scales",)
 ADDED_SCALARS = ("checksum", "push_scale", "largest_lr")  # which formats 1 to 3 lack
-STATE_DTYPES = (None, "float32", "bfloat16")
+STATE_DTYPES = (None, "float32", "bfloat16", "int8")
 # Keys that only `state_dict()` fills in. An optimizer's own groups have them too, because from a
 # flattened checkpoint torch loads only the keys of those.
 UNFILLED = dict.fromkeys(("skips", "dropped_terms", "param_counts"))
@@ -78,7 +77,8 @@ def saved_entry(entry: ParamState, param: Tensor, group: Group, rule: Rule) -> P
     """Return a parameter's state with every key of the format."""
     if "step_scale" not in entry:  # it is empty, or the user built it with torch's keys only
         return entry
-    optional = ["compensation", *RESERVED_BUFFERS, *["direction"] * ("nesterov" in group)]
+    entry = saved_codes.to_save(rule, entry, param)
+    optional = ["compensation", "block_scales", *["direction"] * ("nesterov" in group)]
     optional += ["trend"] * rule.offers_extrapolation
     unused = {key: placeholder(param.device) for key in optional if key not in entry}
     with making_state():  # templates.py reads its version counter
@@ -178,10 +178,5 @@ def _read_group(saved: Group) -> Group:
 
 
 def _read_entry(saved: ParamState) -> ParamState:
-    entry = {key: value for key, value in saved.items() if not is_placeholder(value)}
-    for prefix in ("", WRAPPER_PREFIX):
-        if prefix + MARKER in saved:  # otherwise these keys may be another optimizer's own
-            entry.pop(prefix + MARKER, None)
-            if used := [key for key in RESERVED_BUFFERS if prefix + key in entry]:
-                raise unsupported(f"the state {used[0]!r}")
-    return entry
+    markers = MARKER, WRAPPER_PREFIX + MARKER
+    return {k: v for k, v in saved.items() if not (is_placeholder(v) or k in markers)}

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.distributed.dtensor import is_sharded
+from sgdhess_fused.optim import saved_codes
 from sgdhess_fused.optim.checkpoint_format import (
     SAVED_ONLY,
     SHARED_BY_GROUPS,
@@ -29,7 +30,12 @@ from sgdhess_fused.runtime.devices import scalar_dtype
 from sgdhess_fused.update.checks import namer
 from sgdhess_fused.update.rule import ParamState, Rule
 from sgdhess_fused.update.scalars import state_key
-from sgdhess_fused.update.state import buffer_mismatch, making_state, new_buffer, shared_scalars
+from sgdhess_fused.update.state import (
+    buffer_mismatch,
+    convert_buffers,
+    making_state,
+    shared_scalars,
+)
 
 # Options of torch's optimizers that choose an implementation, or that a rule may have no use for.
 FOREIGN_OPTIONS = {
@@ -178,25 +184,25 @@ def keep_small_updates(
 ) -> None:
     """Turn `kahan` on in `groups` if 16-bit weights would otherwise stop training.
 
-    With kahan=False, only bf16 state makes the weights round stochastically. A checkpoint brings
+    With kahan=False, only rounded state makes the weights round stochastically. A checkpoint brings
     its `kahan` along, but neither its `state_dtype` nor the dtype of its weights.
     """
     first = checkpoint["param_groups"][0]
     if rule.rounds_state or first.get("kahan", True):
         return
     entries = (entry for entry in checkpoint["state"].values() if isinstance(entry, dict))
-    had_bf16_state = first.get("state_dtype") == "bfloat16" or any(
+    had_rounded_state = first.get("state_dtype") in ("bfloat16", "int8") or any(
         getattr(entry.get(rule.momentum_key), "dtype", None) == torch.bfloat16 for entry in entries
     )
     had_wide_weights = (counts := first.get("param_counts")) and not ParamCounts(*counts).of_16_bits
-    if had_bf16_state:
+    if had_rounded_state:
         warnings.warn(
             "The saved run rounded its 16-bit weights stochastically, but this optimizer does not. "
             "kahan=True has been set so that small updates are not lost. To continue with the "
-            "saved settings, build the optimizer with state_dtype=torch.bfloat16.",
+            "saved settings, build the optimizer with the saved run's state_dtype.",
             stacklevel=2,
         )
-    if had_bf16_state or (had_wide_weights and has_kahan):
+    if had_rounded_state or (had_wide_weights and has_kahan):
         for group in groups:
             group["kahan"] = True
 
@@ -223,13 +229,15 @@ def read_state(
     shared = shared_scalars(rule, (saved.get(key, {}) for key, *_ in members))
     for index, (key, param, group, is_ours) in enumerate(members):
         entry = {k: v for k, v in saved.get(key, {}).items() if v is not None}
-        for buffer in (rule.momentum_key, rule.second_key, "compensation", "trend", "displacement"):
-            if buffer in entry and (mismatch := buffer_mismatch(entry[buffer], param)):
+        for buffer in entry.keys() & {*rule.moment_keys, "compensation", "displacement"}:
+            may_be_coded = buffer in rule.moment_keys
+            if mismatch := buffer_mismatch(entry[buffer], param, may_be_coded=may_be_coded):
                 raise ValueError(
                     f"The checkpoint's {buffer} for {name(index)} {mismatch}. It belongs to "
                     "another model or sharding: load the checkpoint that was saved with these "
                     "weights. To change the number of ranks, use torch.distributed.checkpoint."
                 )
+        entry = saved_codes.from_saved(rule, entry, param, name(index))
         # A user may have rebuilt an entry with only torch's keys, and saved before the next step.
         if not is_ours or entry.keys() <= rule.torch_checkpoint.state_keys:
             entry = _translated(entry, group, rule)
@@ -264,15 +272,17 @@ def _copied(entry: ParamState, param: Tensor, rule: Rule, group: Group, name: st
     if "trend" not in entry:  # otherwise it is not of an older format
         entry = added_scalars(rule) | entry
     scalars = [state_key(scalar) for scalar in (*rule.param_scalars, *rule.global_scalars)]
-    required = [rule.momentum_key, *scalars, *([rule.second_key] if rule.always_has_second else [])]
+    required = [
+        rule.momentum_key,
+        *scalars,
+        *([rule.second_key] if rule.second_is_variance else []),
+    ]
     if missing := [key for key in required if key not in entry]:
         raise ValueError(f"The checkpoint is damaged: {name} has no {missing}. Load an intact one.")
 
-    copied = {key: value for key, value in entry.items() if key != "compensation"}
-    group = group | {"extrapolation": "trend" in entry}
-    for key, dtype in rule.buffer_dtypes(param, group, entry).items():
-        if key in entry:
-            copied[key] = new_buffer(param, dtype, entry[key])
+    dtypes = rule.buffer_dtypes(param, group | {"extrapolation": "trend" in entry}, entry)
+    copied = {k: v for k, v in entry.items() if k != "compensation" or k in dtypes}
+    convert_buffers(rule, copied, param, {k: v for k, v in dtypes.items() if k in entry}, set())
     for key in scalars:
         value = torch.as_tensor(entry[key], dtype=scalar_dtype(param.device), device=param.device)
         if value.numel() != 1:

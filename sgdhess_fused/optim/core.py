@@ -13,7 +13,7 @@ from sgdhess_fused.hessian.watching import Watched
 from sgdhess_fused.optim.checkpoint_format import Checkpoint, Group
 from sgdhess_fused.optim.corrector import CorrectionSupplier, PreparedStep
 from sgdhess_fused.optim.proxies import ProxySupport
-from sgdhess_fused.torch_private.optim import GradScalerSupport
+from sgdhess_fused.torch_private.optim import GradScalerSupport, IdleHooksSkipped
 from sgdhess_fused.update import backends, checks, cuda_graphs
 from sgdhess_fused.update.displacement import displacements
 from sgdhess_fused.update.fused_update import FusedUpdate
@@ -22,15 +22,19 @@ from sgdhess_fused.update.rule import GroupOptions, ParamState, Rule
 State = dict[Tensor, ParamState]
 
 
-class _OptimizerCore(ProxySupport, GradScalerSupport, torch.optim.Optimizer):
+class _OptimizerCore(ProxySupport, GradScalerSupport, IdleHooksSkipped, torch.optim.Optimizer):
     """An optimizer whose `rule` and state give it the last step d and the coefficient c."""
 
     rule: Rule
-    _update_checks_hvps = False  # whether the subclass's update validates step(hvps=...) itself
+    # Whether the subclass's update validates step(hvps=...) itself, and can check its own plan.
+    _update_checks_inputs = False
 
     def _read_groups(self, groups: list[Group]) -> list[GroupOptions]:
         """Check the groups' options, and return them in the form that all rules share."""
         raise NotImplementedError
+
+    def _options_now(self) -> list[GroupOptions]:
+        return self._read_groups(self.param_groups)
 
     def _apply_step(self, step: PreparedStep) -> None:
         """Update the weights and the state, and call `_end_step`."""

@@ -20,13 +20,13 @@ from sgdhess_fused.optim.corrector import PreparedStep, RuleInputs
 from sgdhess_fused.optim.sgd import MomentumRule
 from sgdhess_fused.torch_private.optim import Scaler
 from sgdhess_fused.update import atomic, backends, checks
-from sgdhess_fused.update.fused_update import TrackedUpdate
 from sgdhess_fused.update.rule import (
     EXTRAPOLATION_SCALARS,
     GroupOptions,
     RuleKernel,
     TorchCheckpoint,
 )
+from sgdhess_fused.update.tracked_update import TrackedUpdate
 
 # Every group has these keys. `state_dict()` fills in those that are None.
 _MARKS: Group = dict(UNFILLED, rule=WRAPPER_RULE, format_version=VERSION, wrapped_optimizer=None)
@@ -78,8 +78,8 @@ class HessianCorrected(_WrapperSavingMethods):
     Call the wrapper's `step()` in place of the optimizers'. Its `param_groups` are theirs, in
     order, and a group may set its own `correction` and extrapolation. An ordinary training loop
     needs `lookahead=True`. Without it, call `optimizer.correct(loss).backward()`, or use another
-    mode that `HessianOptimizer` lists. The wrapper stores d, and holds a copy of the weights during
-    each step.
+    mode that `HessianOptimizer` lists. The wrapper stores d, and holds a copy of each optimizer's
+    weights while that optimizer steps.
 
     Args:
         optimizers: instances of torch.optim.Optimizer that have no parameter in common.
@@ -88,6 +88,7 @@ class HessianCorrected(_WrapperSavingMethods):
         extrapolation, extrapolation_beta, extrapolation_start: as in `AdamHess`. The trend averages
             the whole steps of the wrapped optimizers, and the push is not part of d.
         backend: the backend of the wrapper's own passes over the weights.
+        state_dtype: the dtype of the wrapper's own d and trend, as in `HessianOptimizer`.
 
     Raises:
         ValueError: an option is out of range, a parameter is in two optimizers, or an optimizer
@@ -121,10 +122,12 @@ class HessianCorrected(_WrapperSavingMethods):
         extrapolation_beta: float = 0.99,
         extrapolation_start: int = 500,
         backend: str = "auto",
+        state_dtype: torch.dtype | str | None = None,
     ) -> None:
         corrected_checks.check_wrappable(optimizers)
         earlier = _unused_wrappers(optimizers)
         backends.check_name(backend := options.plain(backend))
+        self._set_state_dtype(state_dtype := options.state_dtype_name(state_dtype))
         marks = _MARKS | {"eval_mode": False}
         ours = marks | dict(
             correction=correction,
@@ -149,9 +152,12 @@ class HessianCorrected(_WrapperSavingMethods):
         first, *others = (each.defaults for each in optimizers)
         common = {k: v for k, v in first.items() if all(k in other for other in others)}
         defaults, state = _with_plain_values(common | ours), self._with_zero_steps({}, optimizers)
-        self.__setstate__(
-            dict(optimizers=optimizers, defaults=defaults, backend=backend, own_state=state)
-        )
+        own = dict(backend=backend, state_dtype=state_dtype, own_state=state)
+        self.__setstate__(dict(optimizers=optimizers, defaults=defaults, **own))
+
+    def _set_state_dtype(self, name: str | None) -> None:
+        self._state_dtype = name
+        self.rule = DisplacementRule(None if name is None else getattr(torch, name))
 
     @property  # type: ignore[override]
     def param_groups(self) -> list[Group]:
@@ -229,7 +235,7 @@ class HessianCorrected(_WrapperSavingMethods):
             self.state.settle()
         return is_planned
 
-    def _inputs(self) -> RuleInputs:
+    def _inputs(self, *, may_put_off_check: bool = False) -> RuleInputs:
         inputs = super()._inputs()
         self.state.check_whole()
         return inputs
@@ -243,6 +249,7 @@ class HessianCorrected(_WrapperSavingMethods):
 
     def _check_params(self, groups: list[Group], backend: str) -> None:
         checks.check_listed_once([p for g in groups for p in g["params"]], checks.namer(groups))
+        options.check_state_dtype(self._state_dtype, [p for g in groups for p in g["params"]])
         self._check_new_params(groups, 0, backend)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -296,9 +303,9 @@ class HessianCorrected(_WrapperSavingMethods):
             corrected_gradients(step, self.optimizers) as is_skipped,
         ):
             if not is_skipped:
-                take_step, groups = self._steps.take, self._rule_groups(self.param_groups)
+                parts, groups = self._steps.parts(), self._rule_groups(self.param_groups)
                 rest = inputs.is_planned, inputs.groups, inputs.lookahead
-                self._update.around(take_step, groups, self._own_state, *rest)
+                self._update.around(parts, groups, self._own_state, *rest)
             self._skips += is_skipped
             if record:
                 record(torch.full((), is_skipped, device=inputs.params[0].device))
@@ -317,7 +324,7 @@ class HessianCorrected(_WrapperSavingMethods):
         self._check_savable()
         state = {k: v for k, v in super().__getstate__().items() if k not in _NOT_STORED}
         ours = dict(own_state=self._own_state, backend=self._rule_option("backend"))
-        return state | ours | {"optimizers": self.optimizers}
+        return state | ours | {"optimizers": self.optimizers, "state_dtype": self._state_dtype}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {_OLD_NAMES.get(k, k): v for k, v in state.items() if k not in _NOT_STORED}
@@ -326,6 +333,7 @@ class HessianCorrected(_WrapperSavingMethods):
                 raise ValueError(_WRAPPED_TWICE)
             self.optimizers, self._own_state = optimizers, state.pop("own_state")
             self._update_options = UPDATE_OPTIONS | {"backend": state.pop("backend")}
+            self._set_state_dtype(state.pop("state_dtype", None))
             self._first, self._known_defaults = state["defaults"], dict(state["defaults"])
             self._groups, self._steps = JoinedGroups(optimizers), WrappedSteps(optimizers)
             self._state = JoinedState(optimizers, self._own_state)

@@ -1,12 +1,14 @@
 """Hands the corrected gradient u to HessianCorrected's optimizers, and steps them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from sgdhess_fused.distributed.dtensor import Ranks, local
 from sgdhess_fused.hessian.nonfinite import NonfiniteTermError, is_finite
@@ -17,6 +19,7 @@ from sgdhess_fused.optim.corrector import PreparedStep
 from sgdhess_fused.runtime.devices import scalar_dtype
 from sgdhess_fused.torch_private import optim as private
 from sgdhess_fused.update.checksum import checksum
+from sgdhess_fused.update.tracked_update import Part
 
 
 @contextlib.contextmanager
@@ -117,17 +120,17 @@ def _scale_(grads: Tensors, factor: Tensor) -> None:
 class WrappedSteps:
     """Steps the optimizers, and makes a retry after a failed step right or refuses it.
 
-    A failed step puts the weights back, but not the optimizers' state, which would take a copy at
-    every step. An optimizer that had finished is therefore one step ahead of its weights. Its new
-    weights are kept, and a retry with the same inputs writes them instead of stepping it again.
+    A failed step cannot put the optimizers' state back, which would take a copy at every step. An
+    optimizer that had finished therefore keeps its step, and a retry with the same inputs steps
+    only the others.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self.called: Sequence[Optimizer] = ()
-        # The optimizers that have begun a step that the wrapper has not finished. After a failure,
-        # those that had finished map to their new weights.
-        self.ahead: dict[Optimizer, list[Tensor] | None] = {}
+        # The optimizers that have begun a step that the wrapper has not finished, and whether each
+        # has finished its own part.
+        self.ahead: dict[Optimizer, bool] = {}
         self._failed_inputs: object = None
         self.hooks = [each.register_step_pre_hook(self._before_step) for each in optimizers]
 
@@ -150,47 +153,47 @@ class WrappedSteps:
                 "would skip the correction. Call the wrapper's step(), or give the wrapper to "
                 "GradScaler."
             )
-        self.ahead[optimizer] = None
+        self.ahead[optimizer] = False
 
     @contextlib.contextmanager
     def attempt(self, step: PreparedStep) -> Iterator[None]:
-        """Surround a step, which restores the weights and the gradients if it raises."""
-        if self.ahead and (None in self.ahead.values() or _inputs(step) != self._failed_inputs):
+        """Surround a step, which restores the gradients and the unfinished weights if it raises."""
+        if self.ahead and (
+            False in self.ahead.values() or _inputs(step, self.ahead) != self._failed_inputs
+        ):
             self.check_finished()
+            self.ahead.clear()
         try:
             yield
         except BaseException:
             self._failed_inputs = None
             with contextlib.suppress(Exception):  # the first error matters more than a retry
-                self._failed_inputs = _inputs(step) if self.ahead else None
+                self._failed_inputs = _inputs(step, self.ahead) if self.ahead else None
             raise
         self.ahead.clear()
 
-    def take(self) -> None:
-        """Step each optimizer, or repeat what it did to the weights in the attempt that failed."""
-        finished = []
-        new = {each: _gradient_versions(each) for each in self._optimizers if _is_new(each)}
+    def parts(self) -> list[Part]:
+        """Return the optimizers that have yet to take this step."""
+        parts, start = [], 0
+        for optimizer, hook in zip(self._optimizers, self.hooks, strict=True):
+            positions = range(start, start := start + len(params_of(optimizer)))
+            if optimizer not in self.ahead:
+                note_finished = partial(self.ahead.update, {optimizer: True})
+                parts.append(Part(positions, partial(self._take, optimizer, hook), note_finished))
+        return parts
+
+    def _take(self, optimizer: Optimizer, hook: RemovableHandle) -> None:
+        versions = _gradient_versions(optimizer) if _is_new(optimizer) else None
         try:
-            for optimizer, hook in zip(self._optimizers, self.hooks, strict=True):
-                if (weights := self.ahead.get(optimizer)) is not None:
-                    for param, weight in zip(params_of(optimizer), weights, strict=True):
-                        local(param).copy_(weight)
-                    continue
-                private.run_last(hook)  # If another hook raises, the optimizer has then not begun.
-                with self.calling([optimizer]):
-                    optimizer.step()
-                self.ahead[optimizer] = None
-                finished.append(optimizer)
+            private.run_last(hook)  # If another hook raises, the optimizer has then not begun.
+            with self.calling([optimizer]):
+                optimizer.step()
+            self.ahead[optimizer] = False
         except BaseException:
             # The first step allocates the state, so it is the one most likely to run out of memory.
-            for optimizer, before in new.items():
-                if _gradient_versions(optimizer) == before:
-                    optimizer.state.clear()
-                    self.ahead.pop(optimizer, None)
-            with contextlib.suppress(Exception):
-                for optimizer in self.ahead.keys() & finished:  # the device may be out of memory
-                    weights = [local(p).detach().to("cpu", copy=True) for p in params_of(optimizer)]
-                    self.ahead[optimizer] = weights
+            if versions == _gradient_versions(optimizer):
+                optimizer.state.clear()
+                self.ahead.pop(optimizer, None)
             raise
 
     def check_finished(self) -> None:
@@ -200,17 +203,20 @@ class WrappedSteps:
                 "HessianCorrected cannot be saved in the middle of its step. Register the hook on "
                 "the wrapper instead of on the optimizer inside it."
             )
-        if torn := [each for each, weights in self.ahead.items() if weights is None]:
+        if torn := [each for each, is_finished in self.ahead.items() if not is_finished]:
             raise RuntimeError(
                 f"An earlier step failed inside {type(torn[0]).__name__}, which may have updated "
-                "part of its state, while the weights were put back. Load a checkpoint, or call "
+                "part of its state, while its weights were put back. Load a checkpoint, or call "
                 "eval() and go on with new optimizers."
             )
-        if names := " and ".join(type(each).__name__ for each in self.ahead):
+        # Optimizers that have never stepped have no d that the failed step could have made stale.
+        behind = (each for each in self._optimizers if each not in self.ahead)
+        if self.ahead and any(any(each.state.values()) for each in behind):
+            names = " and ".join(type(each).__name__ for each in self.ahead)
             raise RuntimeError(
-                f"An earlier step failed after the state of {names} had been updated, while the "
-                "weights were put back. To finish that step, call step() again with the same "
-                "weights, gradients and options. Otherwise load a checkpoint."
+                f"An earlier step failed after {names} had taken its part of it. To finish that "
+                "step, call step() again with the same weights, gradients and options. Otherwise "
+                "load a checkpoint."
             )
 
 
@@ -224,11 +230,11 @@ def _gradient_versions(optimizer: Optimizer) -> list[int]:
     return private.versions([p.grad for p in params_of(optimizer) if p.grad is not None])
 
 
-def _inputs(step: PreparedStep) -> object:
+def _inputs(step: PreparedStep, finished: Iterable[Optimizer]) -> object:
     """Return a value that is equal for steps that have the same result. It waits for the device."""
     tensors = [*step.inputs.params, *step.grads, *(step.hvps or ())]
     tensors += [step.hvp_scale, step.scaler.grad_scale if step.scaler else None]
     sums = [None if t is None else int(checksum(local(t).to_dense())) for t in tensors]
-    groups = [{k: v for k, v in g.items() if k != "params"} for g in step.inputs.param_groups]
+    groups = [g | {"params": None} for each in finished for g in each.param_groups]
     rates = [float(group.get("lr") or 0) for group in groups]  # a tensor's repr is rounded
     return sums, repr(groups), rates, step.inputs.edits

@@ -62,6 +62,8 @@ class RuleInputs:
     # Each maps to its `step` tensor, which is another object once the state is reset or replaced.
     # Finding them waits for the device, so the optimizer keeps the result for as long as it holds.
     in_step: dict[int, Tensor]
+    # If False, `is_planned` and `edits` are only assumed, and the update checks them as it starts.
+    is_checked: bool
 
     def __post_init__(self) -> None:
         first = self.param_groups[0]
@@ -232,6 +234,12 @@ class CorrectionSupplier:
         self.log.pending.add(ticket)
         return corrected
 
+    def reads_state(self, inputs: RuleInputs, given: Tensors | None) -> bool:
+        """Whether `supply` needs the last step for gradients that have no graph."""
+        if inputs.lookahead or self.log.has_calls or not inputs.needs_hvp:
+            return False
+        return given is None or inputs.max_correction is not None
+
     def supply(self, step: PreparedStep, skip_nonfinite: bool) -> PreparedStep:
         """Return `step` with its correction, or raise. Nothing changes but the gradients' graph."""
         inputs, grads, scaler = step.inputs, step.grads, step.scaler
@@ -273,14 +281,18 @@ class CorrectionSupplier:
         self._kept = kept
         return step
 
-    def _after_correct(self, step: PreparedStep, is_guarded: bool) -> None:
-        now, reports = step.inputs.options(), [report for _, report in self.log.arrived]
+    def check_unchanged(self, inputs: RuleInputs) -> None:
+        now = inputs.options()
         if any(then != now for then, _ in self.log.arrived):
             raise RuntimeError(
                 "The parameter groups, their options or the state changed between correct() and "
                 "step(), and .grad holds the Hessian correction for the old ones. Step schedulers "
                 "after optimizer.step(), and set options or edit optimizer.state before correct()."
             )
+
+    def _after_correct(self, step: PreparedStep, is_guarded: bool) -> None:
+        self.check_unchanged(step.inputs)
+        reports = [report for _, report in self.log.arrived]
         flags = [report.grad_is_finite for report in reports if report.grad_is_finite is not None]
         if flags and is_guarded:
             operators = {name for report in reports for name in report.singular_operators}

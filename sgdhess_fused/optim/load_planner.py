@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata, TensorStorageMetadata
 
-from sgdhess_fused.optim import checkpoint_format
+from sgdhess_fused.distributed.dtensor import local, sharded_like
+from sgdhess_fused.optim import checkpoint_format, saved_codes
 from sgdhess_fused.optim.checkpoint_format import (
     Checkpoint,
     ParamCounts,
@@ -21,6 +22,7 @@ from sgdhess_fused.optim.checkpoint_format import (
 # GROUP is a number, or under flatten_optimizer_state_dict=True the name of each of its parameters.
 _OUR_GROUP = re.compile(r"((?:.*\.)?)param_groups\.(.+)\.format_version")
 _TORCH_BUFFERS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
+_NO_BUFFER = (torch.bool, torch.uint8)  # the dtypes of placeholders and of block scales
 
 
 class LoadPlanner(DefaultLoadPlanner):
@@ -28,9 +30,9 @@ class LoadPlanner(DefaultLoadPlanner):
 
     torch's default planner fails if the checkpoint lacks a key of the state that it loads into.
     This one also loads checkpoints from version 0.1.0 or earlier, those of torch's optimizers (such
-    as AdamW's, loaded into AdamHess), and those saved with another `kahan`, `nesterov` or
-    `extrapolation`. It treats the model and other optimizers as torch does. Pass the loaded state
-    on to `set_state_dict` or `load_state_dict`, which checks and converts it.
+    as AdamW's, loaded into AdamHess), and those saved with another `kahan`, `nesterov`,
+    `extrapolation` or `state_dtype`. It treats the model and other optimizers as torch does. Pass
+    the loaded state on to `set_state_dict` or `load_state_dict`, which checks and converts it.
 
     Args:
         flatten_state_dict, flatten_sharded_tensors, allow_partial_load: as in the base class.
@@ -118,7 +120,7 @@ class LoadPlanner(DefaultLoadPlanner):
                 "returns for a new optimizer without gradients, and freeze parameters afterwards."
             )
         ours = {name: self.state_dict[entry + name] for name in wanted if name.startswith(prefix)}
-        buffers = [v for v in ours.values() if isinstance(v, Tensor) and v.is_floating_point()]
+        buffers = [v for v in ours.values() if isinstance(v, Tensor) and v.dtype not in _NO_BUFFER]
         for name, value in ours.items():
             key, stored = entry + name, self._saved.get(entry + name)
             if stored is None and name not in _TORCH_BUFFERS:  # torch reports a missing moment
@@ -128,14 +130,16 @@ class LoadPlanner(DefaultLoadPlanner):
             dtype = stored.properties.dtype
             if dtype == torch.bool and not stored.size.numel():
                 self.state_dict[key] = self._replace(key, placeholder(value.device))
-            elif name.removeprefix(prefix) in checkpoint_format.RESERVED_BUFFERS:
-                raise checkpoint_format.unsupported(f"the state {name!r}")
             elif is_placeholder(value) and is_flattened:
                 raise ValueError(
                     f"The checkpoint has {key}, but this optimizer does not. With "
                     "flatten_optimizer_state_dict=True, both must have it. Build the optimizer "
-                    "with the `kahan`, `nesterov` and `extrapolation` that it was saved with."
+                    "with the `kahan`, `nesterov`, `extrapolation` and `state_dtype` that it was "
+                    "saved with."
                 )
+            elif name == prefix + "block_scales":
+                scales = _empty_scales(max(buffers, key=Tensor.dim), key)
+                self.state_dict[key] = self._replace(key, scales)
             elif is_placeholder(value) or (value.ndim and value.dtype != dtype):
                 # The saved dtype is kept, so that load_state_dict sees what the checkpoint holds.
                 like = next((each for each in buffers if each.shape == stored.size), value)
@@ -153,6 +157,18 @@ class LoadPlanner(DefaultLoadPlanner):
             node = node[int(part) if isinstance(node, dict) and part not in node else part]
         node[last] = value
         return value
+
+
+def _empty_scales(buffer: Tensor, key: str) -> Tensor:
+    if not saved_codes.has_whole_blocks(buffer):
+        raise ValueError(
+            f"The checkpoint has int8 state, and this sharding cuts through the blocks of {key}. "
+            "Load it with the sharding that saved it into an optimizer with another state_dtype, "
+            "and save that."
+        )
+    shard = local(buffer)
+    scales = shard.new_empty(saved_codes.scales_shape(shard), dtype=torch.uint8)
+    return sharded_like(buffer, scales, saved_codes.scales_shape(buffer))
 
 
 def _by_owner(keys: dict[str, Any]) -> defaultdict[str, set[str]]:

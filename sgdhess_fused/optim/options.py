@@ -60,12 +60,19 @@ def state_dtype_name(value: Any) -> str | None:
     """Return the name under which groups and checkpoints hold this `state_dtype`."""
     name = value.value if isinstance(value, Enum) else value
     dtype = vars(torch).get(name.removeprefix("torch."), name) if isinstance(name, str) else name
-    if dtype not in (None, torch.float32, torch.bfloat16):
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.int8):
         raise ValueError(
-            f"state_dtype must be None, torch.float32 or torch.bfloat16, or a name such as "
-            f'"bfloat16", not {value!r}.'
+            "state_dtype must be None, torch.float32, torch.bfloat16 or torch.int8, or a name "
+            f'such as "bfloat16", not {value!r}.'
         )
     return None if dtype is None else str(dtype).removeprefix("torch.")
+
+
+def check_state_dtype(name: str | None, params: Sequence[Tensor]) -> None:
+    if name == "float32" and any(param.dtype == torch.float64 for param in params):
+        raise ValueError(
+            "state_dtype=torch.float32 is not offered for float64 parameters. Leave it out."
+        )
 
 
 def number(

@@ -71,13 +71,23 @@ class _OptimizerBase(_LookaheadMethods, _SavingMethods):
             )
         return inputs
 
-    def _inputs(self) -> RuleInputs:
-        groups, params = self.param_groups, self._params()
-        read, is_planned = self._read_groups(groups), self._notice_edits(params)
-        state, backend, edits = self._rule_state(), self._rule_option("backend"), self._update.edits
-        return RuleInputs(
-            self.rule, groups, read, params, state, is_planned, edits, backend, self._in_step
-        )
+    def _inputs(self, *, may_put_off_check: bool = False) -> RuleInputs:
+        groups, params, state = self.param_groups, self._params(), self._rule_state()
+        read, backend = self._options_now(), self._rule_option("backend")
+        is_put_off = may_put_off_check and self._update.seems_unedited(groups, state)
+        is_planned = is_put_off or self._notice_edits(params)
+        rest = self._update.edits, backend, self._in_step, not is_put_off
+        return RuleInputs(self.rule, groups, read, params, state, is_planned, *rest)
+
+    def _check_state(self, inputs: RuleInputs) -> None:
+        """Finish a check of the plan that `_inputs` has put off, and follow edited groups."""
+        if not inputs.is_checked:
+            inputs.is_planned = self._notice_edits(inputs.params)
+            inputs.edits, inputs.is_checked = self._update.edits, True
+        if not inputs.is_planned and not self._watched.is_current(
+            inputs.params, lookahead=inputs.lookahead
+        ):
+            self._watch()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients, and forget the calls of `correct()` since the last step.
@@ -124,9 +134,10 @@ class _OptimizerBase(_LookaheadMethods, _SavingMethods):
         return loss
 
     def _prepare_step(self, hvps: Products | None) -> PreparedStep:
-        if devices.is_capturing():
+        if is_capturing := devices.is_capturing():
             self._check_capturable()
-        inputs, scaler = self._inputs(), self._calling_scaler()
+        inputs = self._inputs(may_put_off_check=self._update_checks_inputs and not is_capturing)
+        scaler = self._calling_scaler()
         params, may_be_state_init = inputs.params, inputs.may_be_state_init()
         if self._is_in_eval_mode and not may_be_state_init:
             raise RuntimeError(
@@ -138,13 +149,12 @@ class _OptimizerBase(_LookaheadMethods, _SavingMethods):
         wrappers.check_parameters(params)
         grads = [param.grad for param in params]
         given = None if hvps is None else checks.listed_hvps(hvps, len(params))
-        has_graph = True in [grad.requires_grad for grad in grads if grad is not None]
-        if not inputs.is_planned and not self._watched.is_current(
-            params, lookahead=inputs.lookahead
-        ):
-            self._watch()  # The groups were edited by hand.
+        are_as_before = not inputs.is_checked and self._update.has_seen(grads)
+        has_graph = not are_as_before and any(g.requires_grad for g in grads if g is not None)
+        if not are_as_before or self._corrector.reads_state(inputs, given):
+            self._check_state(inputs)
         # The update's own check is faster, but max_correction reads the products before that.
-        is_checked_later = self._update_checks_hvps and inputs.max_correction is None
+        is_checked_later = self._update_checks_inputs and inputs.max_correction is None
         if has_graph or (given and not is_checked_later):
             products = given or [None] * len(params)
             checks.check_operands(params, grads, products, checks.namer(self.param_groups))

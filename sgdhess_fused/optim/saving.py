@@ -24,7 +24,7 @@ class _SavingMethods(_OptimizerCore):
             checkpoint = self._with_checksums(self._save(checkpoint), self._params())
             shared = self._progress()
             if self.defaults["rule"] == checkpoint_format.WRAPPER_RULE:
-                shared["state_dtype"] = None
+                shared["state_dtype"] = options.state_dtype_name(self.rule.rounded_dtype)
             groups = checkpoint_format.with_counts(checkpoint, self._params())
             self._template = templates.Template(checkpoint, self._corrector.steps)
             return checkpoint | {"param_groups": [_saved(group) | shared for group in groups]}

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from sgdhess_fused.optim.base import HessianOptimizer
 from sgdhess_fused.optim.options import defaults_from, flag, number, shared_options
 from sgdhess_fused.update import rule
-from sgdhess_fused.update.rule import GroupOptions, Moments, Move, ParamState, ParamValues, Rule
+from sgdhess_fused.update.rule import GroupOptions, Moments, Move, ParamValues, Rule
 from sgdhess_fused.update.scalars import ParamScalar
 
 
@@ -24,9 +24,6 @@ class MomentumRule(Rule):
     )
     momentum_key, second_key = "momentum_buffer", "direction"
     starts_from_gradient = True
-
-    def direction_parts(self, state: ParamState) -> tuple[Tensor, Tensor | None]:
-        return state[self.second_key if self.second_key in state else self.momentum_key], None
 
     def momentum_coef(self, group: GroupOptions, alpha: Tensor) -> Tensor:
         return torch.full_like(alpha, group.momentum_coef)
@@ -55,7 +52,7 @@ class MomentumRule(Rule):
         m, g = new.momentum, new.second
         direction = as_stored(g + group.momentum_coef * m if group.nesterov else m)
         scale = self.step_scale(scalars[ParamScalar.ETA], new.norm)
-        return Move(scale, direction, -new.lookahead_offset, direction)
+        return Move(scale, direction, -new.lookahead_offset)
 
     def step_scale(self, eta: Tensor, momentum_norm: Tensor) -> Tensor:
         return -eta

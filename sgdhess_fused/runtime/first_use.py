@@ -15,6 +15,7 @@ from sgdhess_fused.torch_private.autograd import tree_flatten, tree_map_only
 SWITCH = "SGDHESS_FUSED_HESSIAN_KERNELS"
 # The error allowed relative to a result's norm, by the least precise dtype among the arguments.
 TOLERANCES = {torch.double: 1e-12, torch.float: 1e-4, torch.half: 2.0**-8, torch.bfloat16: 2.0**-5}
+TOLERANCES[torch.int8] = TOLERANCES[torch.float]  # The codes of int8 state are decoded exactly.
 # Returns random values of a given shape in a given tensor's dtype, or None if the tensor is None.
 Draw = Callable[[Sequence[int], Any], Any]
 Function = Callable[..., Any]

@@ -1,8 +1,11 @@
 """Private APIs of torch.optim, torch.amp and torch.compile."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import repeat
+from operator import attrgetter, is_
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +21,7 @@ foreach_mul: Callable[..., Sequence[Tensor]] = torch._foreach_mul
 foreach_copy_ = torch._foreach_copy_
 foreach_sub_ = torch._foreach_sub_
 foreach_norm: Callable[..., Any] = torch._foreach_norm
+_VERSION = attrgetter("_version")
 
 
 def disable_dynamo(function: Function) -> Function:
@@ -33,6 +37,34 @@ def profiler_range(phase: str) -> AbstractContextManager[Any]:
 def step_pre_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     for_all = sys.modules[Optimizer.__module__]._global_optimizer_pre_hooks
     return [*for_all.values(), *optimizer._optimizer_step_pre_hooks.values()]
+
+
+class IdleHooksSkipped:
+    """Skips torch's wrapper around `step` while there is no hook and no profiler for it to serve.
+
+    That wrapper takes about 20 µs, which is a tenth of the step of a small model.
+    """
+
+    def _patch_step_function(self) -> None:
+        kind: Any = type(self)
+        bare, module = kind.step, sys.modules[Optimizer.__module__]
+        super()._patch_step_function()  # type: ignore[misc]
+        if (hooked := kind.step) is bare:  # This class has been patched before.
+            return
+
+        @functools.wraps(hooked)
+        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+            is_watched = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or module._global_optimizer_pre_hooks
+                or module._global_optimizer_post_hooks
+                or torch.compiler.is_compiling()
+                or torch.autograd._profiler_enabled()
+            )
+            return (hooked if is_watched else bare)(self, *args, **kwargs)
+
+        kind.step = step
 
 
 def has_hooks(optimizer: Optimizer) -> bool:
@@ -62,7 +94,7 @@ def version_counter(tensor: Tensor) -> Tensor:
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+    return list(map(_VERSION, tensors))
 
 
 class MetadataGuard:
@@ -84,7 +116,7 @@ class MetadataGuard:
         if self._is_full:
             return len(tensors) == len(self._absent) and self._guards.check(*tensors)
         if self._is_empty:
-            return len(tensors) == len(self._absent) and set(map(type, tensors)) == {type(None)}
+            return len(tensors) == len(self._absent) and all(map(is_, tensors, repeat(None)))
         if [t is None for t in tensors] != self._absent:
             return False
         return self._guards.check(*[t for t in tensors if t is not None])

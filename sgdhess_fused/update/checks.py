@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.distributed.dtensor import local
-from sgdhess_fused.update.plan import Operands, axes, is_dense
+from sgdhess_fused.update.plan import Operands
+from sgdhess_fused.update.strides import axes, is_dense
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 Namer = Callable[[int], str]

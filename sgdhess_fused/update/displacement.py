@@ -12,11 +12,13 @@ from sgdhess_fused.distributed.dtensor import PLAIN_TYPES
 from sgdhess_fused.runtime import devices, first_use
 from sgdhess_fused.runtime.operators import operator
 from sgdhess_fused.torch_private.optim import foreach_mul
-from sgdhess_fused.update import backends
+from sgdhess_fused.update import backends, codes
 from sgdhess_fused.update.backends.fused import CHUNK
-from sgdhess_fused.update.plan import is_dense, same_order
 from sgdhess_fused.update.rule import ParamState, Rule, State, real_dtype
 from sgdhess_fused.update.state import check_moments, read_scalar
+from sgdhess_fused.update.strides import is_dense, same_order
+
+SCALE_STRIDES = (codes.SCALES_PER_BLOCK, 1)
 
 
 class Source(NamedTuple):
@@ -24,6 +26,7 @@ class Source(NamedTuple):
 
     direction: Tensor
     variance: Tensor | None
+    block_scales: Tensor | None  # as `Rule.direction_parts` returns them
     scale: Tensor
     eps: Tensor | None
 
@@ -43,7 +46,7 @@ def any_moved(rule: Rule, state: State, params: Sequence[Tensor]) -> bool:
 
 
 def _records_a_step(rule: Rule, entry: ParamState) -> bool:
-    lacks_second = rule.always_has_second and rule.second_key not in entry
+    lacks_second = rule.second_is_variance and rule.second_key not in entry
     return rule.has_momentum(entry) and not lacks_second and "step_scale" in entry
 
 
@@ -75,9 +78,10 @@ def displacements(
 
 
 def _source(rule: Rule, entry: ParamState, device: torch.device) -> Source:
-    direction, variance = rule.direction_parts(entry)
+    direction, variance, blocks = rule.direction_parts(entry)
     eps = None if variance is None else read_scalar(entry.get("step_eps", 0), "step_eps", device)
-    return Source(direction, variance, read_scalar(entry["step_scale"], "step_scale", device), eps)
+    scale = read_scalar(entry["step_scale"], "step_scale", device)
+    return Source(direction, variance, blocks, scale, eps)
 
 
 def _fused_backend(
@@ -86,7 +90,11 @@ def _fused_backend(
     """Return the backend that can compute all of `sources` in one sweep, if there is one."""
     like = sources[0].direction
     # State that user code has edited may have any type, dtype or layout until the next step.
-    for m, v, _, _ in sources:
+    for m, v, blocks, _, _ in sources:
+        if blocks is not None and not (
+            blocks.device == device and blocks.stride() == SCALE_STRIDES
+        ):
+            return None
         for buffer in (m,) if v is None else (m, v):
             is_like = buffer.dtype is like.dtype and buffer.device == device
             if not (is_like and type(buffer) in PLAIN_TYPES):
@@ -94,7 +102,8 @@ def _fused_backend(
         if not is_dense(m) or (v is not None and not same_order(v, m)):
             return None
     setting = first_use.setting()
-    if setting == "0" or requested in backends.UNFUSED or like.dtype not in (dtype, torch.bfloat16):
+    has_kernel = like.dtype in (dtype, torch.bfloat16, torch.int8)
+    if setting == "0" or requested in backends.UNFUSED or not has_kernel:
         return None
     name = "native" if like.is_meta else backends.choose(requested, device)
     if name in backends.UNFUSED or (name == "triton" and like.is_cpu and setting != "interpret"):
@@ -118,6 +127,7 @@ def sweep(sources: list[Source], factor: Tensor, backend: str, dtype: torch.dtyp
 def scaled_displacements(
     directions: Sequence[Tensor],
     variances: Sequence[Tensor | None],
+    block_scales: Sequence[Tensor | None],
     scales: Sequence[Tensor],
     epsilons: Sequence[Tensor | None],
     factor: Tensor,
@@ -126,7 +136,7 @@ def scaled_displacements(
 ) -> list[Tensor]:
     results = [torch.empty_like(direction, dtype=dtype) for direction in directions]
     records = array("q")  # an array of the `Displacement` struct in csrc/displacement.h
-    for tensors in zip(results, directions, variances, scales, epsilons, strict=True):
+    for tensors in zip(results, directions, variances, block_scales, scales, epsilons, strict=True):
         if numel := tensors[0].numel():
             records.extend([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
             records.append(numel)
@@ -137,13 +147,30 @@ def scaled_displacements(
 
 def _formula(sources: Sequence[Any], factor: Tensor) -> list[Tensor]:
     """Compute what `sweep` must return, for the check on first use."""
-    return [
-        factor * scale * (m if v is None else torch.where(v == 0, 0, m / (v.sqrt() + eps)))
-        for m, v, scale, eps in sources
-    ]
+    results = []
+    for m, v, blocks, scale, eps in sources:
+        if blocks is not None:
+            m = codes.decoded(m, blocks[:, 0], True).double()
+            v = None if v is None else codes.decoded(v, blocks[:, 1], False).double()
+        direction = m if v is None else torch.where(v == 0, 0, m / (v.sqrt() + eps))
+        results.append(factor * scale * direction)
+    return results
 
 
 def _sample(draw: first_use.Draw, like: Tensor) -> tuple[Any, ...]:
     factor, scale, eps = torch.tensor([0.5, -3.0, 0.1], dtype=torch.float64)
-    adams = Source(draw([CHUNK + 1031], like), draw([CHUNK + 1031], like).relu(), scale, eps)
-    return [Source(draw([3, 5], like), None, eps, None), adams], factor
+    is_coded = like.dtype is torch.int8
+    like = like.new_empty(0, dtype=torch.float32) if is_coded else like
+
+    def stored(m: Tensor, v: Tensor | None) -> tuple[Any, ...]:
+        if not is_coded:
+            return m, v, None
+        buffers, blocks = [None, None], codes.new_scales(m)
+        for slot, values in enumerate([m] if v is None else [m, v]):
+            buffers[slot] = coded = torch.empty_like(values, dtype=torch.int8)
+            codes.encode(values, slot == 0, coded, blocks[:, slot])
+        return *buffers, blocks
+
+    adams = stored(draw([CHUNK + 1031], like), draw([CHUNK + 1031], like).relu())
+    plain = stored(draw([3, 5], like), None)
+    return [Source(*plain, eps, None), Source(*adams, scale, eps)], factor

@@ -69,7 +69,8 @@ class StateWatch:
 class _OldEntry:
     def __init__(self, rule: Rule, param: Tensor, entry: ParamState, freed: list[None]) -> None:
         self.param = param  # Holding it keeps its id from being reused.
-        keys = [k for k in (rule.momentum_key, rule.second_key) if isinstance(entry.get(k), Tensor)]
+        watched = rule.momentum_key, rule.second_key, "block_scales"
+        keys = [key for key in watched if isinstance(entry.get(key), Tensor)]
         self.moments = {key: _OldMoment(entry[key], freed) for key in keys}
         self.scalars = {key: entry.get(key) for key in ("step", "step_scale")}
         self.versions = {k: version(s) for k, s in self.scalars.items() if isinstance(s, Tensor)}

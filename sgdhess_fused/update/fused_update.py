@@ -3,24 +3,39 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES, Ranks, local, local_operand
 from sgdhess_fused.runtime import devices
-from sgdhess_fused.torch_private.optim import MetadataGuard, foreach_copies, profiler_range
-from sgdhess_fused.update import atomic, backends, checks, cuda_graphs, offsets
+from sgdhess_fused.torch_private.optim import MetadataGuard, profiler_range
+from sgdhess_fused.update import atomic, backends, checks, cuda_graphs
 from sgdhess_fused.update.atomic import Write
 from sgdhess_fused.update.edits import StateWatch
 from sgdhess_fused.update.offset_sweeps import OffsetSweep
-from sgdhess_fused.update.plan import DeviceInputs, Operands, Step, Sweep
+from sgdhess_fused.update.plan import DeviceInputs, Operands, Plan, Step, Sweep
 from sgdhess_fused.update.plan_cache import STATISTICS, Groups, PlanCache
-from sgdhess_fused.update.rule import GroupOptions, Rule, State, real_dtype
+from sgdhess_fused.update.rule import Rule, State, real_dtype
 from sgdhess_fused.update.scalars import DeviceScalars, GlobalScalar
 from sgdhess_fused.update.state import making_state
+
+
+class _Runners(NamedTuple):
+    """A backend's `Runner` for each plan, and what recognizes the steps that they can take."""
+
+    runners: list[Any]
+    plans: list[Plan]
+    grads: MetadataGuard
+    hvps: MetadataGuard
+    watched: frozenset[int]
+    written: list[Tensor]
+    has_graph: bool
+
+    def fit(self, step: Step) -> bool:
+        is_alike = step.watched == self.watched and self.grads.matches(step.grads)
+        return is_alike and self.hvps.matches(step.hvps)
 
 
 class FusedUpdate:
@@ -31,11 +46,8 @@ class FusedUpdate:
         self._watch: StateWatch | None = None
         self.edits = 0  # how often user code has changed d or c by editing the state
         self._cache: PlanCache | None = None
-        self._runners: list[Any] = []  # a backend's `Runner` for each plan
-        # These recognize gradients and products like those that the runners were built for.
-        self._guards: tuple[MetadataGuard, MetadataGuard] | None = None
-        self._watched: frozenset[int] = frozenset()
-        self._written: list[Tensor] = []
+        self._runners: dict[range | None, _Runners] = {}  # by `Step.part`
+        self._stepped: list[Tensor] = []
         # The ids of tensors that do not require grad but are given one, as master weights are.
         self.trained_by_hand: set[int] = set()
         self._took_norm = self.clipped_gradient = False
@@ -51,6 +63,41 @@ class FusedUpdate:
                 self.edits += 1
             self._watch = StateWatch(self._rule, params, state)
         return is_planned
+
+    def seems_unedited(self, groups: Groups, state: State) -> bool:
+        """Run the cheap part of `notice_edits`. If this is true, `try_run` can run the rest."""
+        cache, watch = self._cache, self._watch
+        if cache is None or watch is None or not cache.extension_can_check:
+            return False
+        return watch.is_quiet() and cache.has_structure(groups, state) and not self.captured
+
+    def has_seen(self, grads: Operands) -> bool:
+        """Whether these gradients have no graph, and are like those that the runners serve."""
+        built = self._runners.get(None)
+        return built is not None and not built.has_graph and built.grads.matches(grads)
+
+    def try_run(self, step: Step, params: list[Tensor], bookkeeping: Write) -> bool:
+        """Do as `run` does, with one call of the extension, or return False and change nothing.
+
+        `seems_unedited` and `has_seen` must both have returned True.
+        """
+        cache, built = self._cache, self._runners[None]
+        if cache is None or built.runners[0].needs_copies or not built.hvps.matches(step.hvps):
+            return False
+        with profiler_range("update"):
+            sweeps, inputs = step.sweeps(plan := built.plans[0]), step.inputs
+            work = sweeps, _packed(inputs, plan.default_inputs), cache.check_for_extension(params)
+            writes = [partial(self._end_step, cache, built, sweeps), bookkeeping]
+            done: dict[int, bool] = {}
+            try:
+                built.runners[0].check_and_run(done, step, *work)
+                if is_taken := True in done.values():
+                    atomic.carry_out(writes)
+            except BaseException:
+                if True in done.values():
+                    atomic.finish(writes)
+                raise
+        return is_taken
 
     def run(
         self, step: Step, groups: Groups, state: State, is_planned: bool, bookkeeping: Write
@@ -79,7 +126,7 @@ class FusedUpdate:
         except BaseException:
             if writes is None:
                 # Drop the runners too: they may be half set up, and hold copies of operands.
-                before.update(_runners=[], _guards=None)
+                before.update(_runners={})
                 writes = [partial(vars(self).update, before), *undo]
             atomic.finish(writes)
             raise
@@ -90,14 +137,12 @@ class FusedUpdate:
         return self._cache.offset_sweeps() if self._cache and is_planned else []
 
     def _runners_fit(self, step: Step) -> bool:
-        guards = self._guards if step.watched == self._watched else None
-        return guards is not None and guards[0].matches(step.grads) and guards[1].matches(step.hvps)
+        return step.part in self._runners and self._runners[step.part].fit(step)
 
     def _rebuild(
         self, cache: PlanCache | None, step: Step, groups: Groups, state: State
     ) -> PlanCache | None:
         """Build runners for `step`, and new plans too unless `cache` covers all its gradients."""
-        self._guards = None
         active = [i for i, grad in enumerate(step.grads) if grad is not None]
         if cache is None or not set(cache.stateless).isdisjoint(active):
             cuda_graphs.check_state_may_move(was_captured=bool(self.captured))
@@ -105,44 +150,53 @@ class FusedUpdate:
             with making_state():
                 cache = PlanCache(step, groups, state, self._statistics, rates)
             self._watch = StateWatch(step.rule, cache.params, state)
-            self._cache, self._runners = cache if cache.plans else None, []
+            self._cache, self._runners = cache if cache.plans else None, {}
             if not cache.plans:
                 return None
         self._statistics = cache.plans[0].scalars.global_scalars[STATISTICS]
-        self._runners = [
-            backends.module(name).Runner(plan, step)
-            for name, plan in zip(cache.backends, cache.plans, strict=True)
+        plans = [_only(plan, step.part) for plan in cache.plans]
+        used = [
+            (name, plan) for name, plan in zip(cache.backends, plans, strict=True) if plan.params
         ]
-        self._written = [cache.params[i] for i in active]
-        self.trained_by_hand = {id(p) for p in self._written if not p.requires_grad}
-        self._written += [shard for p in self._written if (shard := local(p)) is not p]
-        self._guards = MetadataGuard(step.grads), MetadataGuard(step.hvps)
-        self._watched = step.watched
+        runners = [backends.module(name).Runner(plan, step) for name, plan in used]
+        written = [cache.params[i] for i in active]
+        concerned = range(len(cache.params)) if step.part is None else step.part
+        by_hand = {id(param) for param in written if not param.requires_grad}
+        self.trained_by_hand = self.trained_by_hand - {id(cache.params[i]) for i in concerned}
+        self.trained_by_hand |= by_hand
+        written += [shard for param in written if (shard := local(param)) is not param]
+        has_graph = any(step.grads[i].requires_grad for i in active)  # type: ignore[union-attr]
+        guards = MetadataGuard(step.grads), MetadataGuard(step.hvps)
+        built = _Runners(
+            runners, [plan for _, plan in used], *guards, step.watched, written, has_graph
+        )
+        self._runners = self._runners | {step.part: built}
         return cache
 
     def _run_backends(self, step: Step, cache: PlanCache) -> list[Write]:
         """Run all devices side by side up to their first write, and return the writes."""
-        sweeps = step.sweeps(cache.plans[0])
+        sweeps, built = step.sweeps(cache.plans[0]), self._runners[step.part]
         writes: list[Write] = []
         runs = [
             runner.run(step, sweeps, _packed(step.inputs, plan.default_inputs), writes)
-            for runner, plan in zip(self._runners, cache.plans, strict=True)
+            for runner, plan in zip(built.runners, built.plans, strict=True)
         ]
         for sums in zip(*runs, strict=True):
             if cache.plans[0].is_partial:
                 _join_sums(sums, cache.ranks, step.inputs.found_inf)
-        return [*writes, partial(self._end_step, cache, sweeps)]
+        return [*writes, partial(self._end_step, cache, built, sweeps)]
 
-    def _end_step(self, cache: PlanCache, sweeps: list[Sweep]) -> None:
+    def _end_step(self, cache: PlanCache, built: _Runners, sweeps: list[Sweep]) -> None:
         if devices.is_capturing():
             entries = [dict(p.states[p.param]) for plan in cache.plans for p in plan.params]
-            self.captured.append((cache, entries, self._runners))
+            self.captured.append((cache, entries, built))
             # The graph only recorded these runners' setup, so an eager step needs new ones.
-            self._guards = None
+            self._runners = {}
         self._took_norm = sweeps[-1] in (Sweep.APPLY, Sweep.UPDATE)
         self.clipped_gradient = Sweep.GRADIENT in sweeps
         # Autograd does not see the kernels' writes, but a graph that saved the weights must notice.
-        torch.autograd.graph.increment_version(self._written)
+        torch.autograd.graph.increment_version(built.written)
+        self._stepped = built.written
 
     @property
     def skips(self) -> int:
@@ -167,10 +221,12 @@ class FusedUpdate:
 
         stats = {"momentum_norm": scalars[GlobalScalar.MOMENTUM_NORM]}
         if self._cache and not self._took_norm:  # The step did not need it, so compute it now.
-            entries = filter(self._rule.has_momentum, (state.get(p, {}) for p in self._written))
-            momenta = [local(entry[self._rule.momentum_key]) for entry in entries]
-            if any(m.element_size() == 2 for m in momenta):  # Their norms would have 16 bits too.
-                momenta = [torch.linalg.vector_norm(m, dtype=real_dtype(m.dtype)) for m in momenta]
+            rule, key = self._rule, self._rule.momentum_key
+            entries = list(filter(rule.has_momentum, (state.get(p, {}) for p in self._stepped)))
+            momenta = [local(entry[key]) for entry in entries]
+            if any(m.element_size() <= 2 for m in momenta):  # Their norms would have 16 bits.
+                values = (local(rule.moment(entry, key)) for entry in entries)
+                momenta = [torch.linalg.vector_norm(m, dtype=real_dtype(m.dtype)) for m in values]
             stats["momentum_norm"] = torch.nn.utils.get_total_norm(momenta).to(scalars)
             if self._cache.ranks.size > 1:  # An all-reduce here would hang if only one rank logs.
                 del stats["momentum_norm"]
@@ -183,69 +239,10 @@ class FusedUpdate:
         return stats | {"skips": scalars[GlobalScalar.SKIPS]}
 
 
-class TrackedUpdate(FusedUpdate):
-    """HessianCorrected's update. It tracks d in the rule's momentum, and never runs its maths."""
-
-    _edits_without_offset: int | None = None  # `edits` after the last step, if it added no offset
-
-    def around(
-        self,
-        take_step: Write,
-        groups: Groups,
-        state: State,
-        is_planned: bool,
-        options: Sequence[GroupOptions],
-        lookahead: bool,
-    ) -> None:
-        """Move to the iterate, call `take_step`, record d, and add the push and the new offset.
-
-        If anything raises, the weights and the state are put back.
-        """
-        params = [param for group in groups for param in group["params"]]
-        has_new = any(p.grad is not None and not state.get(p) for p in params)
-        may_move = [p.grad is not None or (p.requires_grad and bool(state.get(p))) for p in params]
-        weights = [p.detach() if moves else None for p, moves in zip(params, may_move, strict=True)]
-        watched = frozenset(i for i, p in enumerate(params) if may_move[i] and p.grad is None)
-        coefs = [lookahead * float(self._rule.correction_coef(each, {})) for each in options]
-        # The backends compute c as correction × momentum_coef / grad_coef.
-        options = [
-            each._replace(correction=coef, momentum_coef=1.0, grad_coef=1.0)
-            for each, coef in zip(options, coefs, strict=True)
-        ]
-        hvps, inputs = [None] * len(params), DeviceInputs()
-        step = Step(self._rule, options, (), hvps, inputs, lookahead=True, watched=watched)
-        done: set[Sweep] = set()
-
-        def run(sweep: Sweep, operands: Operands, is_planned: bool) -> None:
-            this = step._replace(wrapper_sweep=sweep, grads=operands)
-            self.run(this, groups, state, is_planned, partial(done.add, sweep))
-
-        earlier: Operands = ()
-        try:
-            # This also creates missing state, which can fail, before the other optimizer steps.
-            if self._edits_without_offset != self.edits or has_new or not is_planned:
-                self._edits_without_offset = None
-                run(Sweep.TO_ITERATE, weights, is_planned)
-            earlier = _copies(weights)
-            take_step()
-            # The other optimizer may have replaced a parameter's `.data`.
-            run(Sweep.RECORD_STEP, earlier, self.notice_edits(groups, params, state))
-        except BaseException:
-            if Sweep.RECORD_STEP not in done:
-                for param, old in zip(params, earlier, strict=False):
-                    if old is not None:
-                        param.copy_(old)
-                if Sweep.TO_ITERATE in done:
-                    offsets.add_offsets(self._rule, state, list(compress(params, may_move)))
-            raise
-        self._edits_without_offset = None if any(coefs) else self.edits
-
-
-def _copies(tensors: Operands) -> Operands:
-    present = [tensor for tensor in tensors if tensor is not None]
-    is_plain = present and PLAIN_TYPES.issuperset(map(type, present))
-    copies = iter(foreach_copies(present) if is_plain else [tensor.clone() for tensor in present])
-    return [None if tensor is None else next(copies) for tensor in tensors]
+def _only(plan: Plan, part: range | None) -> Plan:
+    if part is None:
+        return plan
+    return plan._replace(params=tuple(each for each in plan.params if each.position in part))
 
 
 def _on_local_shards(step: Step, params: Sequence[Tensor]) -> Step:

@@ -11,8 +11,9 @@ from torch import Tensor
 from sgdhess_fused.distributed.dtensor import local
 from sgdhess_fused.update import backends
 from sgdhess_fused.update.checksum import stored_
-from sgdhess_fused.update.plan import Plan, PlannedParam, same_order
+from sgdhess_fused.update.plan import Plan, PlannedParam
 from sgdhess_fused.update.scalars import ParamScalar
+from sgdhess_fused.update.strides import same_order
 
 
 class OffsetSweep:

@@ -52,6 +52,10 @@ class PlannedParam(NamedTuple):
     def trend(self) -> Tensor | None:
         return local(self.states[self.param].get("trend"))
 
+    @property
+    def block_scales(self) -> Tensor | None:
+        return self.states[self.param].get("block_scales")
+
 
 class Plan(NamedTuple):
     """The parameters on one device. A plan is replaced when any of its tensors moves."""
@@ -107,6 +111,7 @@ class Step(NamedTuple):
     max_grad_norm: float = 0.0  # zero turns this clip off
     wrapper_sweep: Sweep | None = None  # runs in place of the rule; see `TrackedUpdate`
     watched: frozenset[int] = frozenset()  # the positions that have `Role.WATCHED`
+    part: range | None = None  # if set, the only positions that this step concerns
 
     def role(self, planned: PlannedParam) -> Role:
         if self.grads[planned.position] is None:
@@ -146,28 +151,3 @@ class Step(NamedTuple):
         if checks_moments or plan.is_partial or self.rule.rounds_state or self.lookahead:
             return [*first, Sweep.MEASURE, Sweep.UPDATE]
         return [*first, Sweep.ACCUMULATE, Sweep.APPLY]
-
-
-def axes(tensor: Tensor) -> list[tuple[int, int]]:
-    """Return (stride, size) for each axis longer than 1, from the innermost out."""
-    return sorted(axis for axis in zip(tensor.stride(), tensor.shape, strict=True) if axis[1] > 1)
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one block of memory without gaps, in any order."""
-    if tensor.is_contiguous():
-        return True
-    filled = 1
-    for stride, size in axes(tensor):
-        if stride != filled:
-            return False
-        filled *= size
-    return True
-
-
-def same_order(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors of the same shape store each element at the same offset."""
-    if a.stride() == b.stride() or a.numel() == 0:
-        return True
-    strides = zip(a.stride(), b.stride(), a.shape, strict=True)
-    return all(s == t for s, t, size in strides if size > 1)

@@ -94,12 +94,14 @@ class PlanCache:
 
         scalar_keys = set(map(state_key, (*rule.param_scalars, *rule.global_scalars)))
         # The checksum moves only with the other scalars, and each key costs every step some time.
-        keys = {rule.momentum_key, rule.second_key, "compensation", *scalar_keys} - {"checksum"}
+        keys = scalar_keys - {"checksum"}
+        buffers = {rule.momentum_key, rule.second_key, "compensation", "block_scales"}
         if any(group.get("extrapolation") for group in groups):
-            keys.add("trend")
+            buffers.add("trend")
         else:
             keys -= set(map(state_key, EXTRAPOLATION_SCALARS))
-        self._keys = frozenset(keys)
+        # Code that replaces the `.data` of the state's scalars does so to the step count too.
+        self._keys = dict.fromkeys(keys, False) | dict.fromkeys([*buffers, "step"], True)
         # The snapshot compares ids, so these views and `params` are kept to reserve theirs.
         self._views = [state[p].get(key) for p in members.values() for key in scalar_keys]
         self._snapshot = snapshot(params, state, self._keys, not self.is_sharded)
@@ -118,10 +120,23 @@ class PlanCache:
         rows = {p.group: (plan.scalars, p.row) for plan in self.plans for p in plan.params}
         return {group: scalars.param_scalars[row, RATES] for group, (scalars, row) in rows.items()}
 
+    def has_structure(self, groups: Groups, state: State) -> bool:
+        return state is self._state and _structure(groups) == self._structure
+
     def is_current(self, groups: Groups, params: list[Tensor], state: State) -> bool:
-        if state is not self._state or _structure(groups) != self._structure:
+        if not self.has_structure(groups, state):
             return False
         return snapshot(params, state, self._keys, not self.is_sharded) == self._snapshot
+
+    @property
+    def extension_can_check(self) -> bool:
+        """Whether one call of the extension can check the only plan and also take a step on it."""
+        is_alone = self.backends == ["native"] and not self.is_sharded
+        return is_alone and isinstance(self._snapshot, bytes)
+
+    def check_for_extension(self, params: list[Tensor]) -> tuple[object, ...]:
+        """Return what the extension needs for the part of `is_current` after `has_structure`."""
+        return Tensor, params, self._state, self._keys, self._snapshot
 
 
 def _structure(groups: Groups) -> tuple[Any, ...]:
@@ -135,10 +150,11 @@ def _largest_lrs(entries: Iterable[tuple[int, ParamState]]) -> dict[int, Any]:
     return {group: entry["largest_lr"] for group, entry in entries if "largest_lr" in entry}
 
 
-def snapshot(params: list[Tensor], state: State, keys: frozenset[str], is_plain: bool) -> object:
+def snapshot(params: list[Tensor], state: State, keys: dict[str, bool], is_plain: bool) -> object:
     """Return a value that stays equal while the parameters and their state under `keys` stay put.
 
-    It keeps no tensor alive. The extension computes it faster if `is_plain` rules out subclasses.
+    A value whose key maps to False need only stay the same object. The result keeps no tensor
+    alive. The extension computes it faster if `is_plain` rules out subclasses.
     """
     module = extension.load().module
     can_ask = module and is_plain and isinstance(state, dict)
@@ -147,7 +163,7 @@ def snapshot(params: list[Tensor], state: State, keys: frozenset[str], is_plain:
     places: list[object] = list(map(id, params))
     for param, entry in state.items():
         if isinstance(param, Tensor) and (held := [key for key in entry if key in keys]):
-            places += [_place(param), held, *(_place(entry[key]) for key in held)]
+            places += [_place(param), held, *((_place if keys[k] else id)(entry[k]) for k in held)]
     return places
 
 

@@ -52,6 +52,7 @@ class Draw(Enum):
     MOMENTUM, SECOND, WEIGHT, TREND = range(4)
 
 
+MOMENT_DRAWS = Draw.MOMENTUM, Draw.SECOND, Draw.TREND  # in the order of `Rule.moment_keys`
 _FACTORS = {Draw.SECOND: 0xC2B2AE35, Draw.TREND: 0xA7D4EB2F}
 
 
@@ -95,6 +96,10 @@ class Rounder:
             bits.add_(noise.bitwise_right_shift_(3)).bitwise_and_(-(2**13))
             single.sub_(lift)
         return values.copy_(single)
+
+    def noise_for_codes(self) -> Tensor:
+        """Return the random bits with which the values that were just rounded to bf16 are coded."""
+        return self._noise.bitwise_and_(31)
 
 
 def _scramble_(words: Tensor, spare: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sgdhess_fused.distributed.dtensor import local
 from sgdhess_fused.runtime.devices import scalar_dtype
+from sgdhess_fused.update import codes
 from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar, state_key
 
 # u divides h by the weight of g, so that weight cannot be zero. This least weight is too small to
@@ -33,6 +34,11 @@ class RuleKernel(IntEnum):
     """The rules that the fused backends implement. `Rule` in csrc/layout.h has the same values."""
 
     SGD, NORMALIZED, ADAPTIVE, ADAM = range(4)
+
+
+def storage_code(state_dtype: torch.dtype | None) -> int:
+    """Return the value of `Storage` in csrc/layout.h for moments of this dtype."""
+    return 1 if state_dtype == torch.bfloat16 else 2 if state_dtype == torch.int8 else 0
 
 
 class GroupOptions(NamedTuple):
@@ -92,7 +98,6 @@ class Move(NamedTuple):
     scale: Tensor
     direction: Tensor
     shift: Tensor
-    second: Tensor  # the new value of the second buffer, if the parameter has one
 
 
 class Rule(ABC):
@@ -106,7 +111,7 @@ class Rule(ABC):
 
     momentum_key: str
     second_key: str  # the key of Nesterov's direction g + μm, or of Adam's v
-    always_has_second = False
+    second_is_variance = False  # If so, the parameter always has it, and it has no sign.
     param_scalars: tuple[ParamScalar, ...] = COMMON_SCALARS
     global_scalars: tuple[GlobalScalar, ...] = ()
 
@@ -118,7 +123,9 @@ class Rule(ABC):
     coef_state_key: str | None = None  # the key of a state scalar that c depends on
 
     def __init__(self, state_dtype: torch.dtype | None = None) -> None:
-        self.rounds_state = state_dtype == torch.bfloat16
+        self.rounds_state = bool(storage_code(state_dtype))
+        self.rounded_dtype = state_dtype if self.rounds_state else None
+        self.moment_keys = self.momentum_key, self.second_key, "trend"  # in the scales' order
 
     @abstractmethod
     def read_group(self, group: Group) -> GroupOptions:
@@ -130,9 +137,9 @@ class Rule(ABC):
 
     def buffer_dtypes(self, param: Tensor, group: Group, state: ParamState) -> dict[str, Any]:
         """Return the key and dtype of each full-size buffer that `param` needs now."""
-        dtype = torch.bfloat16 if self.rounds_state else real_dtype(param.dtype)
+        dtype = self.rounded_dtype or real_dtype(param.dtype)
         dtypes = {self.momentum_key: dtype}
-        if self.always_has_second or group.get("nesterov") or self.second_key in state:
+        if self.second_is_variance or group.get("nesterov") or self.second_key in state:
             dtypes[self.second_key] = dtype
         if group.get("extrapolation"):
             dtypes["trend"] = dtype
@@ -145,17 +152,57 @@ class Rule(ABC):
         zeros = {state_key(scalar): 0.0 for scalar in (*self.param_scalars, *self.global_scalars)}
         return zeros | {"step": 1.0}
 
-    @abstractmethod
-    def direction_parts(self, state: ParamState) -> tuple[Tensor, Tensor | None]:
-        """Return buffers a and v such that the direction is a/(√v + `step_eps`), or a and None."""
+    def is_signed(self, key: str) -> bool:
+        return not (self.second_is_variance and key == self.second_key)
+
+    def coded_keys(self, state: ParamState) -> list[str]:
+        """Return the keys of the buffers that hold the codes of int8 state."""
+        return [k for k in self.moment_keys if getattr(state.get(k), "dtype", None) is torch.int8]
+
+    def scales(self, state: ParamState, key: str) -> Tensor:
+        """Return the scales of the codes under `key`."""
+        return state["block_scales"][:, self.moment_keys.index(key)]
+
+    def check_codes(self, state: ParamState, name: str) -> None:
+        """Raise if user code has separated codes from their scales, or has cast them."""
+        scales, coded = state.get("block_scales"), self.coded_keys(state)
+        was_cast = scales is not None and not coded
+        if was_cast or not all(codes.fit(state[key], scales) for key in coded):
+            raise ValueError(
+                f"The moments of {name} do not fit their block_scales. int8 state cannot be sliced "
+                "or cast. Reset it with `del optimizer.state[parameter]`, or delete block_scales "
+                "and replace all of the moments with tensors of real numbers."
+            )
+
+    def moment(self, state: ParamState, key: str) -> Tensor:
+        """Return the buffer under `key`, or a bf16 copy of its values if it holds codes."""
+        if (buffer := state[key]).dtype is not torch.int8:
+            return buffer
+        return codes.decoded(buffer, self.scales(state, key), self.is_signed(key))
+
+    def direction_key(self, state: ParamState) -> str:
+        """Return the key of the direction, or of its numerator if the rule has a variance."""
+        has_own = self.second_key in state and not self.second_is_variance
+        return self.second_key if has_own else self.momentum_key
+
+    def direction_parts(self, state: ParamState) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return what the kernels compute the direction a/(√v + `step_eps`) from.
+
+        That is the buffer a, the buffer v or None, and for codes the scales from a's column on.
+        """
+        key = self.direction_key(state)
+        is_coded = state[key].dtype is torch.int8
+        scales = state["block_scales"][:, self.moment_keys.index(key) :] if is_coded else None
+        return state[key], state[self.second_key] if self.second_is_variance else None, scales
 
     def direction(
         self, state: ParamState, dtype: torch.dtype, sqrt_: Callable = Tensor.sqrt_
     ) -> Tensor:
         """Return d / `step_scale`. The result may be one of the state's own buffers."""
-        numerator, variance = self.direction_parts(state)
-        if variance is None:
+        numerator = self.moment(state, self.direction_key(state))
+        if not self.second_is_variance:
             return numerator.to(dtype)
+        variance = self.moment(state, self.second_key)
         direction = torch.empty_like(numerator, dtype=dtype)
         denominator = sqrt_(local(direction).copy_(local(variance)))
         # Where v is zero there was no step, or user code zeroed v and m/eps would be huge.
@@ -190,7 +237,8 @@ class Rule(ABC):
     ) -> Move:
         """Compute the rest of the step from the weights `x` and the stored m.
 
-        It completes the new `scalars` in place. `as_stored` rounds as the second buffer will.
+        It completes the new `scalars` in place. `as_stored` takes the new value of the second
+        buffer, and returns it as it will be stored.
         """
 
 

@@ -3,6 +3,7 @@
 The two enums give their indices, which match `GlobalScalars` and `ParamScalars` in csrc/layout.h.
 """
 
+import functools
 from enum import IntEnum
 
 import torch
@@ -35,6 +36,7 @@ class ParamScalar(IntEnum):
     CHECKSUM = 8  # of the weights, if they include a look-ahead offset; see offsets.py
 
 
+@functools.lru_cache(maxsize=None, typed=True)  # Entries that share their keys are faster to read.
 def state_key(scalar: IntEnum) -> str:
     """Return the scalar's key in `optimizer.state` and in checkpoints."""
     return "lead_scale" if scalar is ParamScalar.LOOKAHEAD_SCALE else scalar.name.lower()

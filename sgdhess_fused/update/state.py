@@ -1,7 +1,7 @@
 """Creates and checks the buffers in `optimizer.state`. docs/saving.md describes its keys."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from sgdhess_fused.distributed.dtensor import PLAIN_TYPES, is_sharded, local
 from sgdhess_fused.runtime.devices import scalar_dtype
-from sgdhess_fused.update.plan import is_dense, same_order
+from sgdhess_fused.update import codes
 from sgdhess_fused.update.rule import Group, ParamState, Rule
 from sgdhess_fused.update.scalars import state_key
+from sgdhess_fused.update.strides import is_dense, same_order
 
 
 @contextlib.contextmanager
@@ -28,9 +29,11 @@ def new_buffer(param: Tensor, dtype: torch.dtype, values: Tensor | None = None) 
     return buffer if values is None else buffer.copy_(values.detach())
 
 
-def buffer_mismatch(buffer: object, param: Any) -> str | None:
+def buffer_mismatch(buffer: object, param: Any, *, may_be_coded: bool = False) -> str | None:
     """Return why `buffer` cannot be state of `param`, or None if it can."""
-    if not isinstance(buffer, Tensor) or not buffer.is_floating_point() or buffer.is_sparse:
+    if not isinstance(buffer, Tensor) or buffer.is_sparse:
+        return "is not a dense tensor of real numbers"
+    if not (buffer.is_floating_point() or (may_be_coded and buffer.dtype is torch.int8)):
         return "is not a dense tensor of real numbers"
     if buffer.shape != param.shape:
         return f"has shape {tuple(buffer.shape)}, but the parameter has {tuple(param.shape)}"
@@ -42,12 +45,17 @@ def buffer_mismatch(buffer: object, param: Any) -> str | None:
 
 
 def check_moments(rule: Rule, entry: ParamState, param: Tensor, name: str) -> None:
-    for key in (rule.momentum_key, rule.second_key, "trend"):
-        if key in entry and (mismatch := buffer_mismatch(entry[key], param)):
+    may_be_coded = "block_scales" in entry
+    for key in rule.moment_keys:
+        if key in entry and (
+            mismatch := buffer_mismatch(entry[key], param, may_be_coded=may_be_coded)
+        ):
             raise ValueError(
                 f"The {key} of {name} {mismatch}. After replacing a parameter's data, reset its "
                 "state with `del optimizer.state[parameter]`."
             )
+    if may_be_coded:
+        rule.check_codes(entry, name)
 
 
 def read_scalar(value: Any, key: str, device: torch.device) -> Tensor:
@@ -81,12 +89,13 @@ def complete_buffers(rule: Rule, entry: ParamState, param: Tensor, group: Group)
     """Give `entry` the buffers that the parameter needs, each in the right dtype and layout."""
     if not rule.has_momentum(entry):
         stale = map(state_key, rule.param_scalars)
-        for key in (rule.momentum_key, rule.second_key, "compensation", "trend", *stale):
+        for key in (*rule.moment_keys, "compensation", "block_scales", *stale):
             entry.pop(key, None)
     else:
         entry.update(completed(rule, group, entry))
         if group.get("nesterov") and rule.second_key not in entry:
-            entry[rule.second_key] = entry[rule.momentum_key].clone()  # The last direction was m.
+            # The last direction was m.
+            entry[rule.second_key] = rule.moment(entry, rule.momentum_key).clone()
 
     dtypes = rule.buffer_dtypes(param, group, entry)
     # A compensation buffer that was not sliced along with the moments belongs to other weights.
@@ -94,12 +103,46 @@ def complete_buffers(rule: Rule, entry: ParamState, param: Tensor, group: Group)
         entry.pop("compensation", None)
     if "trend" not in dtypes:
         entry.pop("trend", None)
-    weight = local(param)
-    for key, dtype in dtypes.items():
-        if key in entry:
-            values = local(entry[key])
-            in_order = same_order(values, weight) if is_dense(weight) else values.is_contiguous()
-            is_writable = not (values.is_inference() or entry[key].requires_grad)
-            if in_order and is_writable and (values.dtype, values.device) == (dtype, weight.device):
-                continue
-        entry[key] = new_buffer(param, dtype, entry.get(key))
+    kept = {key for key, dtype in dtypes.items() if _is_usable(entry.get(key), param, dtype)}
+    convert_buffers(rule, entry, param, dtypes, kept)
+
+
+def convert_buffers(
+    rule: Rule, entry: ParamState, param: Tensor, dtypes: dict[str, Any], kept: Set[str]
+) -> None:
+    """Replace all but the `kept` buffers with copies in these dtypes, or with zeros if missing."""
+    old, weight = dict(entry), local(param)
+    scales = old.get("block_scales")
+    if torch.int8 not in dtypes.values():
+        entry.pop("block_scales", None)
+    elif scales is None:
+        entry["block_scales"] = codes.new_scales(param)
+    elif kept != dtypes.keys() or not (scales.is_contiguous() and _is_writable(scales, param)):
+        entry["block_scales"] = codes.new_scales(param).copy_(scales)
+    for key in [key for key in dtypes if key not in kept]:
+        if key not in old:
+            entry[key] = new_buffer(param, dtypes[key])
+        elif dtypes[key] is not torch.int8:
+            entry[key] = new_buffer(param, dtypes[key], rule.moment(old, key))
+        elif old[key].dtype is torch.int8 and _is_in_order(local(old[key]), weight):
+            entry[key] = new_buffer(param, torch.int8, old[key])
+        else:
+            entry[key] = new_buffer(param, torch.int8)
+            values, is_signed = rule.moment(old, key), rule.is_signed(key)
+            codes.encode(values, is_signed, entry[key], rule.scales(entry, key))
+
+
+def _is_in_order(values: Tensor, weight: Tensor) -> bool:
+    return same_order(values, weight) if is_dense(weight) else values.is_contiguous()
+
+
+def _is_writable(buffer: Tensor, param: Tensor) -> bool:
+    values = local(buffer)
+    is_read_only = values.is_inference() or buffer.requires_grad
+    return values.device == local(param).device and not is_read_only
+
+
+def _is_usable(buffer: Tensor | None, param: Tensor, dtype: torch.dtype) -> bool:
+    if buffer is None or buffer.dtype != dtype:
+        return False
+    return _is_in_order(local(buffer), local(param)) and _is_writable(buffer, param)

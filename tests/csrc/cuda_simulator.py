@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from array import array
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from cuda_toolkit import header_folder, run, unavailable
 
 from sgdhess_fused.update.backends.fused import CHUNK, GROUP_RECORD, WIDTH, Field, Format
 from sgdhess_fused.update.backends.native import STEP_RECORD
+from sgdhess_fused.update.codes import block_count
 from sgdhess_fused.update.plan import DeviceInputs
 from sgdhess_fused.update.scalars import GlobalScalar, ParamScalar
 
@@ -31,7 +33,7 @@ OPTIONS = {
 }
 PROBLEM, SCRATCH_BYTES, UPLOAD, SWEEP, DISPLACEMENTS, OFFSETS = range(6)
 FORWARD, BACKWARD, SHUFFLED = range(3)
-ROUNDS_STATE = 7  # its word in the step's record
+STORAGE = 7  # its word in the step's record
 
 
 class Schedule(NamedTuple):
@@ -128,8 +130,21 @@ class Simulator:
         self._scratch_bytes[scratch.data_ptr()] = scratch.nbytes
         return scratch
 
-    def sweep_cuda(self, step, groups, records, scratch, device, stream):
-        assert len(step) == STEP_RECORD.size
+    def sweep_cuda(self, steps, groups, records, unchecked, *where):
+        if unchecked:
+            *arguments, snapshot, grads, hvps = unchecked
+            if self.snapshot(*arguments) != snapshot:
+                return False
+            records = array("q", records)
+            for start, field in product(range(0, len(records), WIDTH), (Field.GRAD, Field.HVP)):
+                operand = (grads if field is Field.GRAD else hvps)[records[start + Field.POSITION]]
+                has_address = operand is not None and records[start + Field.NUMEL]
+                records[start + field] = operand.data_ptr() if has_address else 0
+        for start in range(0, len(steps), STEP_RECORD.size):
+            self._sweep(steps[start : start + STEP_RECORD.size], groups, records, *where)
+        return True
+
+    def _sweep(self, step, groups, records, scratch, device, stream):
         step, groups, records = (array("q", bytes(words)) for words in (step, groups, records))
         scratches = array("q", [scratch])
         pointers = [*_pointers(step, groups, records), (scratches, 0, self._scratch_bytes[scratch])]
@@ -140,28 +155,29 @@ class Simulator:
             _lengthen_first(step, records, self.phantom_chunks * CHUNK)
         self._run(SWEEP, regions, step, groups, records, scratches, device, stream)
 
-    def displacements_cuda(self, records, factor, is_f64, rounds_state, device, stream):
+    def displacements_cuda(self, records, factor, is_f64, storage, device, stream):
         records, factors = array("q", records), array("q", [factor])
         pointers = [(factors, 0, 8)]
-        for start in range(0, len(records), 6):
-            numel, real = records[start + 5], 8 if is_f64 else 4
-            sizes = [numel * real, *[numel * (2 if rounds_state else real)] * 2, 8, 8]
+        for start in range(0, len(records), 7):
+            numel, real = records[start + 6], 8 if is_f64 else 4
+            state = numel * _state_size(storage, real)
+            sizes = [numel * real, state, state, _scale_bytes(numel) - 1, 8, 8]
             pointers += [(records, at, n) for at, n in enumerate(sizes, start) if records[at]]
         regions = self._upload(pointers)
-        flags = int(is_f64), int(rounds_state)
+        flags = int(is_f64), storage
         self._run(DISPLACEMENTS, regions, records, factors, *flags, device, stream)
 
-    def offsets_cuda(self, records, sums, sign, format, rounds_state, device, stream):
+    def offsets_cuda(self, records, sums, sign, format, storage, device, stream):
         records, sums = array("q", records), array("q", [sums])
-        pointers = [(sums, 0, 4 * len(records) // 6)] if sums[0] else []
+        pointers = [(sums, 0, 4 * len(records) // 7)] if sums[0] else []
         weight = list(Format)[format].value[0].itemsize
-        state = 2 if rounds_state else max(weight, 4)
-        for start in range(0, len(records), 6):
-            sizes = [records[start + 5] * size for size in (weight, weight, state, state)]
-            sizes.append(8 * len(ParamScalar))
+        state = _state_size(storage, weight)
+        for start in range(0, len(records), 7):
+            sizes = [records[start + 6] * size for size in (weight, weight, state, state)]
+            sizes += [_scale_bytes(records[start + 6]) - 1, 8 * len(ParamScalar)]
             pointers += [(records, at, n) for at, n in enumerate(sizes, start) if records[at]]
         regions = self._upload(pointers)
-        self._run(OFFSETS, regions, records, sums, sign, format, int(rounds_state), device, stream)
+        self._run(OFFSETS, regions, records, sums, sign, format, storage, device, stream)
 
     def _upload(self, pointers):
         """Points the words at the simulator's copies."""
@@ -183,11 +199,20 @@ class Simulator:
             raise RuntimeError(error)
 
 
+def _state_size(storage, weight):
+    return (max(weight, 4), 2, 1)[storage]
+
+
+def _scale_bytes(numel):
+    """A direction's scales may start at the second byte, and so have one less."""
+    return 3 * block_count(numel)
+
+
 def _element_sizes(step, records, start):
     weight, operand = (
         dtype.itemsize for dtype in list(Format)[records[start + Field.FORMAT]].value
     )
-    state = 2 if step[ROUNDS_STATE] else max(weight, 4)
+    state = _state_size(step[STORAGE], weight)
     return {
         Field.WEIGHT: weight,
         Field.GRAD: operand,
@@ -211,6 +236,8 @@ def _pointers(step, groups, records):
         for field, size in _element_sizes(step, records, start).items():
             if records[start + field]:
                 yield records, start + field, size * records[start + Field.NUMEL]
+        if records[start + Field.BLOCK_SCALES]:
+            yield records, start + Field.BLOCK_SCALES, _scale_bytes(records[start + Field.NUMEL])
 
 
 def _lengthen_first(step, records, elements):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from int8_oracle import in_numbers
 
 from sgdhess_fused.update.backends import extension, native
 from sgdhess_fused.update.backends.fused import CHUNK
@@ -136,7 +137,7 @@ class Twins:
             if ours:  # It differs wherever a last bit does, so it is checked against our weights.
                 assert ours["checksum"] == (checksum(param) if ours["lead_scale"] else 0)
             for key in ours:
-                if key not in ("compensation", "checksum") and ours[key].dtype != torch.bfloat16:
+                if key not in ("compensation", "checksum") and ours[key].element_size() > 2:
                     limits = close if key in BUFFERS else dict(rtol=tolerance, atol=0)
                     torch.testing.assert_close(ours[key], theirs[key], **limits)
                 theirs[key].copy_(ours[key])
@@ -153,8 +154,10 @@ class Twins:
 def _compare_rounded(weight, twin, ours, theirs, tolerance):
     """Both draw the same bits, so a moment rounds the other way only at the very threshold."""
     alike = torch.ones_like(weight, dtype=torch.bool)
+    place = 2**-2 if "block_scales" in ours else 2**-7
+    ours, theirs = in_numbers(ours), in_numbers(theirs)
     for key in ours.keys() & BUFFERS:
-        torch.testing.assert_close(ours[key], theirs[key], rtol=2**-7, atol=2**-6)
+        torch.testing.assert_close(ours[key], theirs[key], rtol=place, atol=2**-6)
         alike &= ours[key] == theirs[key]
     assert (~alike).sum() <= 1 + weight.numel() / 1000
     if weight.element_size() > 2:

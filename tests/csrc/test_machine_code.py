@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 # sm_80 is assembled from the same PTX as sm_90.
 ARCHITECTURES = [pytest.param("7.5", marks=pytest.mark.thorough), "9.0"]
 ARCHITECTURES += ["8.0"] * (os.environ.get("SGDHESS_FUSED_ALL_KERNELS") == "1")
-SIZES = {"float": 4, "double": 8, "__nv_bfloat16": 2, "__half": 2}
+SIZES = {"float": 4, "double": 8, "__nv_bfloat16": 2, "__half": 2, "signed char": 1}
 ARITHMETIC = ("FADD", "FMUL", "FFMA", "DADD", "DMUL", "DFMA", "F2F", "MUFU")
 
 
@@ -34,6 +34,8 @@ class Kernel:
     def vectors(self):
         """How many 128-bit loads and stores a thread needs, if every buffer is present."""
         weight, operand, _, state = (SIZES[name] for name in self.types)
+        if state <= 2 and self.types[:2] not in [("float",) * 2, ("__nv_bfloat16",) * 2]:
+            return 0, 0  # These kernels take one element at a time.
         position = 2 if weight == 2 else 1  # with the compensation
         moments, operands = 2 * (state // weight), 2 * operand // weight
         if self.element == "Gradient":
@@ -61,8 +63,11 @@ def compile_kernels(sources, architecture, folder):
         name = code.split(maxsplit=1)[0]
         if "displacement_kernel" in name:
             assert "STACK:0 " in usage[name], "the sweep for c·d spills"
-            assert re.search(r"STG\S*\.128", code), name
-            assert "bfloat16" in name or re.search(r"LDG\S*\.128", code), name
+            is_scalar = re.search("double, (signed|__nv)", run("c++filt", name))
+            assert is_scalar or re.search(r"STG\S*\.128", code), name
+            assert re.search("bfloat16|char", run("c++filt", name)) or re.search(
+                r"LDG\S*\.128", code
+            ), name
             continue
         pattern = r"(\w+)(?:Element, |_kernel<)\S*Types<(.*?)>"
         element, types = re.search(pattern, run("c++filt", name)).groups()
@@ -86,8 +91,19 @@ def has_narrow_accesses(kernel):
 
 def waits_between_loads(kernel):
     loads = kernel.positions(r"LDG.*\.128")
-    between = kernel.opcodes[loads[0] : loads[-1]]
+    between = kernel.opcodes[loads[0] : loads[-1]] if kernel.vectors()[0] else []
     return any(opcode.startswith((*ARITHMETIC, "BRA")) for opcode in between)
+
+
+def has_narrow_codes(kernel):
+    """A thread's codes are one access of 32 or 64 bits, so only the ragged loop reads bytes."""
+    if kernel.types[3] != "signed char" or not kernel.vectors()[0]:
+        return False
+    width = r"\.64" if kernel.types[0] == "__nv_bfloat16" else ""
+    last_vector = kernel.positions(r"STG.*\.128")[-1]
+    first_vector = kernel.positions(r"LDG.*\.128")[0]
+    loop = kernel.opcodes[max(0, first_vector - 40) : last_vector]
+    return not any(re.fullmatch(rf"LDG\.E{width}(\.CONSTANT)?", opcode) for opcode in loop)
 
 
 def uses_the_stack(kernel):
@@ -96,6 +112,8 @@ def uses_the_stack(kernel):
 
 def crowds_out_blocks(kernel):
     """64, 80 and 128 registers leave room for four, three and two blocks."""
+    if kernel.types[3] == "signed char":
+        return kernel.registers > (80 if kernel.types[0] == "float" else 128)
     if kernel.types[0] == "float" and kernel.element == "Adam":  # This one may have a trend.
         return kernel.registers > 80
     if kernel.types[0] == "float" or kernel.element == "Gradient":
@@ -112,12 +130,13 @@ def rounds_to_fp32(kernel):
 def kernels(request, tmp_path_factory):
     compiled, output = compile_kernels(SOURCES, request.param, tmp_path_factory.mktemp("cubin"))
     assert "warning" not in output
-    assert len({repr(kernel) for kernel in compiled}) == 2 * 12 + 2 + 4 + 4 + 8
+    assert len({repr(kernel) for kernel in compiled}) == 2 * 18 + 2 + 4 + 12 + 12
     return compiled
 
 
 @pytest.mark.parametrize(
-    "fault", [has_narrow_accesses, waits_between_loads, uses_the_stack, crowds_out_blocks]
+    "fault",
+    [has_narrow_accesses, has_narrow_codes, waits_between_loads, uses_the_stack, crowds_out_blocks],
 )
 def test_no_kernel(kernels, fault):
     assert list(filter(fault, kernels)) == []
@@ -131,7 +150,7 @@ def test_fp64_kernels_keep_their_scalars_in_fp64(kernels):
 @pytest.mark.thorough
 def test_planted_narrow_accesses_spills_and_fp32_scalars_are_noticed(tmp_path):
     edits = [
-        ("cuda/kernel.cuh", "kVectorSize, true>", "kVectorSize, false>"),
+        ("cuda/vector.cuh", "kVectorSize, true>", "kVectorSize, false>"),
         ("cuda/kernel.cuh", "(kThreads, resident_blocks<Element, T>())", "(kThreads, 8)"),
         ("scalars.h", "= Real(momentum_coef)", "= float(momentum_coef)"),
     ]

@@ -58,7 +58,7 @@ def test_an_overrun_is_caught(simulate):
 
 def test_a_misaligned_vector_is_caught(simulate):
     with pytest.raises(Fault, match="misaligned address"):
-        simulate("address", (KERNEL, "tensor.aligned ?", "true ?"))
+        simulate("address", ("cuda/vector.cuh", "= aligned ?", "= true ?"))
 
 
 def test_a_checksum_that_takes_in_the_padding_is_caught(simulate):

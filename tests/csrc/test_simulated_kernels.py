@@ -18,6 +18,7 @@ from sgdhess_fused.optim import options as option_checks
 from sgdhess_fused.update import displacement
 from sgdhess_fused.update.backends import native
 from sgdhess_fused.update.backends.fused import CHUNK
+from sgdhess_fused.update.codes import block_count
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +31,7 @@ FORMATS = {
     "bf16_f32": (torch.bfloat16, torch.float32),
     "f16_f32": (torch.float16, torch.float32),
 }
-LEAN = dict(state_dtype=torch.bfloat16)
+LEAN, INT8 = dict(state_dtype=torch.bfloat16), dict(state_dtype=torch.int8)
 # Between them these run each of a format's kernels, and each sweep.
 SWEEPS = {
     "single": (SGDHess, dict(weight_decay=0.1, dampening=0.2)),
@@ -39,6 +40,8 @@ SWEEPS = {
     "adam-measure-update": (AdamHess, dict(skip_nonfinite=True)),
     "lean-measure-update": (SGDHess, LEAN | dict(nesterov=True, max_norm=20.0)),
     "lean-adam-gradient-single": (AdamHess, LEAN | PUSHED | dict(max_grad_norm=20.0, kahan=False)),
+    "int8-measure-update": (SGDHess, INT8 | dict(nesterov=True, max_norm=20.0)),
+    "int8-adam-single": (AdamHess, INT8 | PUSHED | dict(lookahead=True, kahan=False)),
     "lookahead-single": (SGDHess, dict(lookahead=True)),
     "lookahead-adam-measure-update": (AdamHess, PUSHED | dict(lookahead=True, skip_nonfinite=True)),
 }
@@ -105,7 +108,11 @@ def test_each_kernel_matches_the_reference(simulator, kind, options, dtype, hvp_
 
 @pytest.mark.parametrize("dtype", [each for each, wider in FORMATS.values() if not wider], ids=str)
 @pytest.mark.parametrize("lookahead", [False, True])
-@pytest.mark.parametrize("options", [{}, EXACT_PUSH], ids=["", "pushed"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, EXACT_PUSH, EXACT_PUSH | LEAN, EXACT_PUSH | INT8],
+    ids=["", "pushed", "lean", "int8"],
+)
 def test_the_wrappers_sweeps_match_the_reference(simulator, dtype, lookahead, options):
     def wrapped_run(backend):
         torch.manual_seed(0)
@@ -136,10 +143,10 @@ def test_round_trips_match_plain_pytorch(simulator, rule):
 
 @address_only
 def test_a_round_trip_with_more_tensors_than_fit_in_a_launch(simulator):
-    optimizer = stepped("sgd", "native", dtypes=[torch.float32], shapes=[(2,)] * 601)
+    optimizer = stepped("sgd", "native", dtypes=[torch.float32], shapes=[(2,)] * 541)
     simulator.launches.clear()
     assert_round_trips_match(optimizer, trips=1)
-    assert [launch.blocks for launch in simulator.launches] == [600, 1] * 3
+    assert [launch.blocks for launch in simulator.launches] == [540, 1] * 3
 
 
 @address_only
@@ -250,7 +257,7 @@ def test_a_step_with_no_elements_still_counts(simulator):
 
 @pytest.mark.parametrize(
     ("tensors", "groups", "blocks"),
-    [(353, 1, [352, 1]), (66, 33, [64, 2])],
+    [(321, 1, [320, 1]), (66, 33, [64, 2])],
 )
 def test_a_full_launch_is_followed_by_another(simulator, tensors, groups, blocks):
     twins = Twins(AdaptiveSGDHess, dict(max_norm=1.0), lengths=[2] * tensors, groups=groups)
@@ -263,7 +270,7 @@ def test_a_full_launch_is_followed_by_another(simulator, tensors, groups, blocks
 
 
 def test_each_launch_starts_its_checksums_from_zero(simulator):
-    twins = Twins(SGDHess, dict(lookahead=True), lengths=[2] * 353)
+    twins = Twins(SGDHess, dict(lookahead=True), lengths=[2] * 321)
     twins.step()
     assert len(simulator.launches) == 2
 
@@ -304,12 +311,19 @@ def test_a_device_that_fails_is_refused(executable):
         SGDHess([torch.zeros(1, requires_grad=True)], backend="native")
 
 
+def random_moments(length, dtype):
+    if dtype is not torch.int8:
+        return torch.randn(length, dtype=dtype), torch.randn(length, dtype=dtype).relu(), None
+    m, v = torch.randint(-127, 128, (2, length), dtype=dtype)
+    return m, v.clone(), torch.randint(120, 130, (block_count(length), 3), dtype=torch.uint8)
+
+
 @address_only
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(
     ("lengths", "state"),
-    [(LENGTHS, None), (LENGTHS, torch.bfloat16), ([3] * 601, None)],
-    ids=["chunks", "bf16", "two launches"],
+    [(LENGTHS, None), (LENGTHS, torch.bfloat16), (LENGTHS, torch.int8), ([3] * 541, None)],
+    ids=["chunks", "bf16", "int8", "two launches"],
 )
 def test_the_sweep_for_displacements(simulator, monkeypatch, dtype, lengths, state):
     factor, scale, eps = torch.tensor([0.5, -3.0, 0.1], dtype=torch.float64)
@@ -317,16 +331,19 @@ def test_the_sweep_for_displacements(simulator, monkeypatch, dtype, lengths, sta
     write = native.write_displacements
     monkeypatch.setattr(native, "write_displacements", lambda work, _, *t: write(work, on_gpu, *t))
     torch.manual_seed(0)
-    draw = functools.partial(torch.randn, dtype=state or dtype)
     sources = [
-        displacement.Source(shifted(m, i % 4 // 3), *((v, scale, eps), (None, eps, None))[i % 2])
+        displacement.Source(
+            shifted(m, i % 4 // 3), *[(v, b, scale, eps), (None, b, eps, None)][i % 2]
+        )
         for i, length in enumerate([*lengths, *lengths[:1]])
-        for m, v in [(draw(length), draw(length).relu())]
+        for m, v, b in [random_moments(length, state or dtype)]
     ]
     found = displacement.sweep(sources, factor, "native", dtype)
     wide = [
         s._replace(direction=s.direction.to(dtype), variance=s.eps and s.variance.to(dtype))
+        if s.block_scales is None
+        else s
         for s in sources
     ]
-    torch.testing.assert_close(found, displacement._formula(wide, factor))
-    assert len(simulator.launches) == (2 if len(lengths) > 600 else 1)
+    torch.testing.assert_close(found, [d.to(dtype) for d in displacement._formula(wide, factor)])
+    assert len(simulator.launches) == (2 if len(lengths) > 540 else 1)

@@ -312,22 +312,11 @@ def test_the_keys_do_not_depend_on_the_options_or_the_mode(case, options):
 
 
 @pytest.mark.parametrize("case", ["adam", "wrapped"])
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("state_dtype", "int8"),
-        ("block_scales", torch.ones(1)),
-    ],
-)
-def test_a_feature_of_a_later_version_is_refused_by_name(case, key, value):
+def test_a_state_dtype_of_a_later_version_is_refused_by_name(case):
     given_steps(optimizer := build(case, parameters()), 1)
     saved = optimizer.state_dict()
-    place, name = saved["state"][1], "corrected_" * (case == "wrapped") + key
-    if key in saved["param_groups"][0]:
-        place, name = saved["param_groups"][0], key
-    assert name in place
-    place[name] = value
-    with pytest.raises(ValueError, match=f"{key}.*upgrade"):
+    saved["param_groups"][0]["state_dtype"] = "int4"
+    with pytest.raises(ValueError, match=r"state_dtype=int4.*upgrade"):
         optimizer.load_state_dict(saved)
 
 

@@ -7,6 +7,7 @@ import signal
 import pytest
 import pytorch_optimizer as library
 import torch
+from memory import peak_bytes
 from torch import optim
 from training import (
     assert_identical,
@@ -14,8 +15,10 @@ from training import (
     corrected,
     drop_in,
     flat,
+    given_steps,
     loss_at,
     network,
+    parameters,
     plain,
     train,
 )
@@ -71,17 +74,24 @@ class Run:
 @pytest.mark.parametrize("way", [corrected, drop_in, plain])
 def test_a_retry_steps_no_optimizer_twice(way, steps, first):
     run = Run(way, steps, first)
-    before = flat(run.model.parameters())
+    before = flat(run.model[2].parameters())
     for error in (torch.OutOfMemoryError, KeyboardInterrupt):
         run.fail(error=error)
-        assert_same_weights(flat(run.model.parameters()), before, 1e-15)
+        assert_same_weights(flat(run.model[2].parameters()), before, 1e-15)
     assert_same_weights(run.finish(), Run(way, steps, first).finish())
 
 
-def test_a_retry_may_compute_the_same_gradients_again():
-    (run := Run()).fail()
-    run.backward(2)
-    assert_identical(run.finish(), Run().finish())
+@pytest.mark.parametrize("way", [corrected, plain])
+def test_a_failure_before_the_first_optimizer_changes_nothing(way):
+    (run := Run(way)).fail(run.first.register_step_pre_hook)
+    assert_same_weights(run.train([7, 8]), Run(way).train([7, 8]))
+
+
+def test_only_one_optimizers_weights_are_copied_at_a_time():
+    params = parameters([(256, 256)] * 4)
+    optimizer = HessianCorrected(*(optim.SGD([p], 0.1, 0.9) for p in params), lookahead=True)
+    given_steps(optimizer, 2)
+    assert params[0].nbytes <= peak_bytes(optimizer.step, params[0].device) < 1.1 * params[0].nbytes
 
 
 @pytest.mark.parametrize("way", [corrected, drop_in, plain])
@@ -102,10 +112,18 @@ def test_a_retry_under_a_grad_scaler(way):
     assert_same_weights(trained(fails=True), trained(fails=False), 1e-7)
 
 
-def test_a_first_step_that_fails_halfway_is_undone():
+def test_a_first_step_that_fails_halfway_can_be_taken_again():
+    (run := Run(steps=0)).fail_halfway()
+    assert_identical(run.finish(), Run(steps=0).finish())
+
+
+def test_after_a_first_step_that_failed_any_batch_may_follow():
     (run := Run(steps=0)).fail_halfway()
     run.optimizer.state_dict()
-    assert_identical(run.train(range(3, 6)), Run(steps=0).train(range(3, 6)))
+    twin = Run(steps=0)
+    twin.second.zero_grad()
+    twin.optimizer.step()
+    assert_identical(run.train(range(3, 6)), twin.train(range(3, 6)))
 
 
 def new_batch(run):
@@ -127,7 +145,7 @@ def test_another_step_is_refused_while_one_is_unfinished(change, way):
     change(run)
     before = flat(run.model.parameters())
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=r"failed after the state of AdamW.*step\(\) again"):
+        with pytest.raises(RuntimeError, match=r"failed after AdamW.*step\(\) again"):
             run.optimizer.step()
     assert_identical(flat(run.model.parameters()), before)
 
@@ -166,9 +184,12 @@ def test_an_optimizer_that_had_begun_is_refused_until_a_checkpoint_is_loaded(fai
 
 def test_eval_reaches_the_iterate_after_a_failure_inside_an_optimizer():
     (run := Run(plain)).fail_halfway()
-    for each in (run, untroubled := Run(plain)):
+    before, after = Run(plain), Run(plain)
+    after.optimizer.step()
+    for each in (run, before, after):
         each.optimizer.eval()
-    assert_same_weights(flat(run.model.parameters()), flat(untroubled.model.parameters()), 1e-15)
+    want = flat([*after.model[0].parameters(), *before.model[2].parameters()])
+    assert_same_weights(flat(run.model.parameters()), want, 1e-15)
 
 
 def test_a_step_that_ctrl_c_interrupted_is_complete():

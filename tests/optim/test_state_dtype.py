@@ -112,9 +112,11 @@ def test_the_momentums_norm_is_not_rounded():
     assert optimizer.stats()["momentum_norm"].item() == pytest.approx(want, rel=1e-6)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int8, "half", "nn"], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.float64, torch.uint8, "half", "nn"], ids=str
+)
 def test_another_dtype_is_refused_by_name(dtype):
-    with pytest.raises(ValueError, match=r"state_dtype must be None, torch\.float32 or"):
+    with pytest.raises(ValueError, match=r"state_dtype must be None, torch\.float32, "):
         AdamHess(parameters(), state_dtype=dtype)
 
 

@@ -10,12 +10,14 @@ from sgdhess_fused import AdamHess, HessianCorrected, SGDHess
 from sgdhess_fused.update import offsets
 from sgdhess_fused.update.backends.fused import CHUNK
 
-LEAN = dict(state_dtype=torch.bfloat16)
+LEAN, INT8 = dict(state_dtype=torch.bfloat16), dict(state_dtype=torch.int8)
 RULES = {
     "sgd": lambda p, **more: SGDHess(p, 0.1, **more),
     "lean nesterov": lambda p, **more: SGDHess(p, 0.1, nesterov=True, **LEAN, **more),
     "adam": lambda p, **more: AdamHess(p, 0.1, **more),
     "lean adam": lambda p, **more: AdamHess(p, 0.1, kahan=False, **LEAN, **more),
+    "int8 nesterov": lambda p, **more: SGDHess(p, 0.1, nesterov=True, **INT8, **more),
+    "int8 adam": lambda p, **more: AdamHess(p, 0.1, kahan=False, **INT8, **more),
     "wrapped": lambda p, **more: HessianCorrected(torch.optim.SGD(p, 0.1, momentum=0.9), **more),
 }
 DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16

@@ -21,8 +21,8 @@ PUSHED = dict(extrapolation=0.6, extrapolation_beta=0.5, extrapolation_start=1)
 
 def wrapped_sgd(params, momentum=0.8, **options):
     """With this dampening its c is SGDHess's, so one oracle serves both."""
-    ours = {"correction", "lookahead", "max_correction", "backend", *PUSHED} & options.keys()
-    ours = {name: options.pop(name) for name in ours}
+    ours = {"correction", "lookahead", "max_correction", "backend", "state_dtype", *PUSHED}
+    ours = {name: options.pop(name) for name in ours & options.keys()}
     inner = torch.optim.SGD(params, momentum=momentum, dampening=momentum, **options)
     return HessianCorrected(inner, **ours)
 

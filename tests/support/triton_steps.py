@@ -23,6 +23,7 @@ CASES = {
     "guarded adam": (AdamHess, dict(lr=0.1, eps=0.1, skip_nonfinite=True, lookahead=True)),
     "pushed adam": (AdamHess, dict(lr=0.1, eps=0.1, lookahead=True, **PUSHED)),
     "lean adam": (AdamHess, dict(lr=0.1, eps=0.1, max_grad_norm=9.0, state_dtype=torch.bfloat16)),
+    "int8 adam": (AdamHess, dict(lr=0.1, eps=0.1, lookahead=True, state_dtype="int8", **PUSHED)),
 }
 
 

@@ -1,10 +1,14 @@
 """Pins what sgdhess_fused.torch_private.optim expects of torch."""
 
+import sys
 import weakref
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from sgdhess_fused.torch_private import optim
 
@@ -128,3 +132,24 @@ def test_the_scaler_shows_which_parts_were_unscaled():
     scaler.unscale_(parts[0])
     x.grad.zero_()
     assert (*scaler.step(Probe([x, y])), y.grad) == (None, 1, 3)
+
+
+def test_torchs_wrapper_around_step_runs_only_for_a_hook_or_the_profiler():
+    class Idle(optim.IdleHooksSkipped, torch.optim.Optimizer):
+        def step(self):
+            return sys._getframe(1).f_globals["__name__"]
+
+    optimizer, seen = Idle([torch.ones(1)], {}), []
+    assert Idle([torch.ones(1)], {}).step() == optim.__name__
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda *_: seen.append(None)):
+            optimizer.step()
+    assert len(seen) == 4
+    with torch.profiler.profile() as profiler:
+        optimizer.step()
+    assert "Optimizer.step#Idle.step" in {event.name for event in profiler.events()}

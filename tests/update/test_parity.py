@@ -10,10 +10,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from int8_oracle import in_numbers
 from rules_oracle import CLASSES, Oracle, as_array, norm, wrapped_sgd
 
 GUARD, SENTINEL = 24, 77.0
 LOSS_SCALE = 8.0
+PLACES = {torch.bfloat16: 2.0**-7, torch.int8: 2.0**-4}  # relative to the largest value
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 # Around each vector width, and around the 16,384-element chunk.
 SHAPES = [(), (0,), (1,), (2, 0, 3), (7,), (8,), (17,), (5, 3), (4, 3, 2, 2), (3, 1, 43), (2049,)]
@@ -77,10 +79,10 @@ def group_options(rule, choose):
 
 def shared_options(rule):
     """The values to try for each option of the whole optimizer."""
-    options = dict(max_correction=[None, 0.25])
+    options = dict(max_correction=[None, 0.25], state_dtype=[None, torch.bfloat16, torch.int8])
     if rule != "wrapped":
         options |= dict(skip_nonfinite=[False, True], kahan=[False, True])
-        options |= dict(max_grad_norm=[None, 2.0, 1e9], state_dtype=[None, torch.bfloat16])
+        options |= dict(max_grad_norm=[None, 2.0, 1e9])
     if rule in ("sgd", "adaptive"):
         options["max_norm"] = [None, 0.5, 1e4]
     if rule != "adaptive":
@@ -121,7 +123,7 @@ def assert_near(got, want, tolerance, what):
 
 def recorded(optimizer, p):
     """The weights with their compensation, d, the offset and the push, as docs/saving.md says."""
-    entry = {k: as_array(v) for k, v in optimizer.state.get(p, {}).items()}
+    entry = {k: as_array(v) for k, v in in_numbers(optimizer.state.get(p, {})).items()}
     if "exp_avg" in entry:
         root = np.sqrt(entry["exp_avg_sq"])
         direction = entry["exp_avg"] / np.where(root == 0, np.inf, root + entry["step_eps"])
@@ -237,7 +239,7 @@ def run_scenario(rule, backend, device, shared, groups, seed, uses_scaler):
             # One fp32 parameter puts fp32 rounding into the norm that all share.
             real = 1e-13 if all(q.dtype == torch.float64 for q in specs) else 3e-6
             if rounds_state:  # each step rounds the moments by up to a place
-                real = (t + 1) * 2.0**-7
+                real = (t + 1) * PLACES[rounds_state]
             eps = torch.finfo(p.dtype).eps if p.element_size() == 2 else 0
             scale[p] = max(scale[p], np.abs(oracle.weight(p)).max(initial=0))
             assert_near(p, oracle.weight(p), (real + eps) * scale[p] * 1.01, "weights")
@@ -245,7 +247,8 @@ def run_scenario(rule, backend, device, shared, groups, seed, uses_scaler):
             size = max(1.0, np.abs(oracle.d[p]).max(initial=0))
             assert_near(d, oracle.d[p], (real + eps) * max(size, scale[p]), "displacement")
             if p in oracle.m:
-                momentum = optimizer.state[p]["exp_avg" if rule == "adam" else "momentum_buffer"]
+                key = "exp_avg" if rule == "adam" else "momentum_buffer"
+                momentum = in_numbers(optimizer.state[p])[key]
                 size = max(scale[p], np.abs(oracle.m[p]).max(initial=0))
                 assert_near(momentum, oracle.m[p], real * size, "momentum")
 

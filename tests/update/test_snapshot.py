@@ -11,13 +11,14 @@ from sgdhess_fused.update.backends import extension
 from sgdhess_fused.update.backends.fused import addresses
 from sgdhess_fused.update.plan_cache import snapshot
 
-KEYS = frozenset({"m", "step"})
+KEYS = dict(m=True, step=True, scale=False)
 CHANGES = {
     "moved weight": lambda x, entry: setattr(x, "data", x.data.clone()),
     "transposed weight": lambda x, entry: setattr(x, "data", x.data.t()),
     "reinterpreted": lambda x, e: setattr(e["m"], "data", e["m"].view(torch.int32)),
     "shortened": lambda x, entry: setattr(entry["m"], "data", entry["m"][:1]),
     "moved scalar": lambda x, entry: setattr(entry["step"], "data", entry["step"].clone()),
+    "replaced scalar": lambda x, entry: entry.update(scale=entry["scale"].clone()),
     "a number": lambda x, entry: entry.update(step=1),
     "sparse": lambda x, entry: entry.update(m=entry["m"].to_sparse()),
     "meta": lambda x, entry: entry.update(m=entry["m"].to("meta")),
@@ -35,7 +36,8 @@ def reader(request, monkeypatch):
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_shows_and_a_users_own_key_does_not(reader, change):
     [x] = params = parameters([(3, 3)])
-    state = {x: {"m": torch.ones(3, 3), "step": torch.ones(())}, "own": {"step": 1}}
+    state = {x: {"m": torch.ones(3, 3), "step": torch.ones(()), "scale": torch.ones(())}}
+    state |= {"own": {"step": 1}}
     before = snapshot(params, state, KEYS, True)
     assert isinstance(before, bytes) == (reader == "extension")
     state[x]["note"], state["own"]["step"] = torch.ones(2), 2

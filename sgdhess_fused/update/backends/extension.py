@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 # Equal to kInterfaceVersion in csrc/bindings.cpp. Raise both whenever Python would get a wrong
 # result from an earlier build: a function, a record's layout or a kernel's meaning has changed.
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 
 PACKAGE = "sgdhess_fused"
 REPORT = "build_report.json"  # setup.py writes it beside the extension, even if the build fails.

@@ -59,13 +59,16 @@ class Runner(reference.Runner):
             yield plan.scalars.sums
         scalars.decide()
 
-        rows = [scalars.committed(planned) for planned in plan.params]
+        rows = list(scalars.last)  # The plan of a part of the parameters leaves some rows alone.
+        needs, positions = [False] * len(rows), [0] * len(rows)
+        for planned in plan.params:
+            row = rows[planned.row] = scalars.committed(planned)
+            needs[planned.row] = scalars.takes_checksum(planned, row)
+            positions[planned.row] = planned.position
         seeds = None
         if step.rule.rounds_state:
-            steps = torch.tensor([int(row.step) for row in rows], device="cpu")
-            positions = torch.tensor([p.position for p in plan.params], device="cpu")
-            seeds = seeds_of(steps, positions.int()).tolist()
-        needs = [scalars.takes_checksum(planned, rows[planned.row]) for planned in plan.params]
+            steps = torch.tensor([int(row.step) + 1 for row in scalars.last], device="cpu")
+            seeds = seeds_of(steps, torch.tensor(positions, device="cpu").int()).tolist()
         checksums = Checksums(batches, needs, plan.scalars.values) if any(needs) else None
         for element in () if scalars.skip else elements():
             # Computing and storing are separate writes, so that each is safe to repeat.
@@ -100,14 +103,14 @@ class Scalars:
         self._plan, self._step = plan, step
         self._inputs: Any = DeviceInputs(*inputs.tolist())
         self._groups = [group._replace(lr=float(group.lr)) for group in step.groups]
-        self._last = list(map(ParamScalars._make, plan.scalars.param_scalars.tolist()))
+        self.last = list(map(ParamScalars._make, plan.scalars.param_scalars.tolist()))
         self._globals = plan.scalars.global_scalars.tolist()
         self.overflow = self.skip = False
         self.norm, self.clip, self.grad_clip = 0.0, 1.0, 1.0
 
     def kind(self, planned: PlannedParam) -> Hashable:
         """Return a key that is equal for parameters with the same coefficients, given the dtype."""
-        last = self._last[planned.row][: ParamScalar.CHECKSUM]
+        last = self.last[planned.row][: ParamScalar.CHECKSUM]
         return self._groups[planned.group], last, planned.replicas
 
     def decide(self) -> None:
@@ -127,7 +130,7 @@ class Scalars:
 
     def _next(self, planned: PlannedParam) -> ParamScalars:
         """Return the parameter's scalars as they will be if it takes this step."""
-        step, group, last = self._step, self._groups[planned.group], self._last[planned.row]
+        step, group, last = self._step, self._groups[planned.group], self.last[planned.row]
         rule, count = step.rule.kernel, last.step + 1
         eta, alpha, eps = float(group.lr), group.grad_coef, 0.0
         if rule is RuleKernel.ADAPTIVE:
@@ -152,7 +155,7 @@ class Scalars:
         return ParamScalars(count, *scales, eps, eta, alpha, push, largest, 0.0)
 
     def coefficients(self, planned: PlannedParam) -> SimpleNamespace:
-        step, group, last = self._step, self._groups[planned.group], self._last[planned.row]
+        step, group, last = self._step, self._groups[planned.group], self.last[planned.row]
         new = self._next(planned)
         momentum_coef, grad_coef = group.momentum_coef, new.alpha
         if step.rule.starts_from_gradient and last.step == 0:
@@ -193,7 +196,7 @@ class Scalars:
 
     def committed(self, planned: PlannedParam) -> ParamScalars:
         """Return the parameter's scalars as they will be after this step."""
-        last = self._last[planned.row]
+        last = self.last[planned.row]
         if self.skip or self._step.wrapper_sweep is Sweep.TO_ITERATE:
             return last
         new, role = self._next(planned), self._step.role(planned)
@@ -208,7 +211,7 @@ class Scalars:
 
     def takes_checksum(self, planned: PlannedParam, committed: ParamScalars) -> bool:
         """Whether this step gives the parameter a new look-ahead offset."""
-        writes_scalars = committed is not self._last[planned.row]
+        writes_scalars = committed is not self.last[planned.row]
         takes_part = self._step.role(planned) is not Role.IDLE
         return writes_scalars and takes_part and committed.lookahead_scale != 0
 

@@ -3,6 +3,7 @@
 Large tensors are cut and small ones joined, so the maths runs on flat tensors of bounded size.
 """
 
+import functools
 import math
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,14 +14,17 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.torch_private.optim import foreach_copy_
+from sgdhess_fused.update.codes import BLOCK, Coder, block_count
 from sgdhess_fused.update.plan import Plan, PlannedParam, Step, Sweep
-from sgdhess_fused.update.rounding import Draw, Rounder
+from sgdhess_fused.update.rounding import MOMENT_DRAWS, Draw, Rounder
 from sgdhess_fused.update.rule import RuleKernel, real_dtype
 
 # The same elements of each of a parameter's tensors, or None where it has no such tensor.
 Buffers = namedtuple(
     "Buffers", "weight grad hvp momentum second compensation trend", defaults=[None]
 )
+MOMENTS = ("momentum", "second", "trend")  # in the order of `Rule.moment_keys`
+PADDING = -1  # the row of a piece of zeros that completes a block of codes, and is never written
 Results = dict[str, Tensor]  # keyed by the field names of `Buffers`
 
 
@@ -33,6 +37,13 @@ class Batch:
         self.starts: list[tuple[int, int]] = []  # each piece's `PlannedParam.row` and first element
         self.sizes: list[int] = []
         self.size = 0
+        self.scales: list[Tensor] = []  # with int8 state, those of each piece that is no padding
+
+    def add(self, piece: Buffers, row: int, start: int) -> None:
+        self.pieces.append(piece)
+        self.starts.append((row, start))
+        self.sizes.append(piece.weight.numel())
+        self.size += self.sizes[-1]
 
 
 def batch_size(device: torch.device) -> int:
@@ -45,6 +56,7 @@ def batches_of(plan: Plan, step: Step, kind: Callable[[PlannedParam], Hashable])
     batches: list[Batch] = []
     filling: dict[Hashable, Batch] = {}
     limit = batch_size(plan.device)
+    zeros = functools.cache(lambda dtype: torch.zeros(BLOCK, dtype=dtype, device=plan.device))
     for planned in plan.params:
         momentum, grad = planned.momentum, step.grads[planned.position]
         if grad is None or not momentum.numel():
@@ -57,15 +69,19 @@ def batches_of(plan: Plan, step: Step, kind: Callable[[PlannedParam], Hashable])
             order = sorted(range(momentum.ndim), key=momentum.stride, reverse=True)
             tensors = [None if tensor is None else tensor.permute(order) for tensor in tensors]
         key, start = (kind(planned), *(None if t is None else t.dtype for t in tensors)), 0
-        for piece in _cut(Buffers(*tensors), limit):
+        scales = planned.block_scales
+        for piece in (_cut if scales is None else _cut_at_blocks)(Buffers(*tensors), limit):
             size, batch = piece.weight.numel(), filling.get(key)
             if batch is None or batch.size + size > limit:
                 batch = filling[key] = Batch(planned)
                 batches.append(batch)
-            batch.pieces.append(piece)
-            batch.starts.append((planned.row, start))
-            batch.sizes.append(size)
-            batch.size, start = batch.size + size, start + size
+            batch.add(piece, planned.row, start)
+            if scales is not None:
+                batch.scales.append(scales.data[start // BLOCK : block_count(start + size)])
+                if missing := -size % BLOCK:
+                    padding = (None if t is None else zeros(t.dtype)[:missing] for t in piece)
+                    batch.add(Buffers(*padding), PADDING, 0)
+            start += size
     return batches
 
 
@@ -81,6 +97,14 @@ def _cut(buffers: Buffers, limit: int) -> Iterator[Buffers]:
         yield from _cut(part, limit)
 
 
+def _cut_at_blocks(buffers: Buffers, limit: int) -> Iterator[Buffers]:
+    """Like `_cut`, but every piece starts a block of codes, even if that makes it too large."""
+    if all(tensor is None or tensor.is_contiguous() for tensor in buffers):
+        buffers = Buffers(*(None if tensor is None else tensor.view(-1) for tensor in buffers))
+    rows = max(1, limit * len(buffers.weight) // buffers.weight.numel() // BLOCK) * BLOCK
+    return map(Buffers, *(repeat(None) if t is None else t.split(rows) for t in buffers))
+
+
 class Workspace:
     """All the temporary memory of a step, allocated before anything is written."""
 
@@ -94,6 +118,11 @@ class Workspace:
         self.halves = torch.empty(size, dtype=torch.int16, device=device)  # for 16-bit values
         self.indices = torch.arange(size * rounds_state, dtype=torch.int32, device=device)
         self.words = self.indices.new_empty(Rounder.ROWS, size * rounds_state)
+        if any(batch.scales for batch in batches):
+            self.coder = Coder(size, device)
+            # The first of each pair is for what is read, and the second for what will be stored.
+            self.codes = torch.empty(2, len(MOMENTS), size, dtype=torch.int8, device=device)
+            self.scales = self.codes.new_empty(2, size // BLOCK, len(MOMENTS), dtype=torch.uint8)
 
 
 class Element:
@@ -117,17 +146,31 @@ class Element:
                 first = (seeds[row] + start + 2**31) % 2**32 - 2**31
                 torch.add(self.workspace.indices[: len(words)], first, out=words)
             self.rounder = Rounder(memory)
+        if self.batch.scales:  # The scales of buffers that this step leaves alone are stored again.
+            self._read_scales(self.workspace.scales[1])
         self._results = self.update()
 
     def store(self) -> None:
         for name, values in self._results.items():
             tensors = [getattr(piece, name) for piece in self.batch.pieces]
-            foreach_copy_(tensors, self._split(values, tensors))
+            if tensors[0].dtype is torch.int8:
+                values = self.workspace.codes[1, MOMENTS.index(name), : self.batch.size]
+            pairs = zip(tensors, self._split(values, tensors), self.batch.starts, strict=True)
+            written = [(tensor, part) for tensor, part, (row, _) in pairs if row != PADDING]
+            foreach_copy_(*zip(*written, strict=True))
+        if self.batch.scales:
+            foreach_copy_(self.batch.scales, self._split_scales(self.workspace.scales[1]))
 
     def read(self, name: str) -> Tensor:
         """Return that buffer of all pieces as one flat tensor, copied into `spare` if need be."""
         tensors = [getattr(piece, name) for piece in self.batch.pieces]
         spare = getattr(self.spare, name)
+        if tensors[0].dtype is torch.int8:
+            slot = MOMENTS.index(name)
+            codes = self.workspace.codes[0, slot, : self.batch.size]
+            foreach_copy_(self._split(codes, tensors), tensors)
+            scales = self._read_scales(self.workspace.scales[0])[:, slot]
+            return self.workspace.coder.decode(codes, scales, self._is_signed(slot), spare)
         if len(tensors) == 1 and tensors[0].dtype == spare.dtype and tensors[0].is_contiguous():
             return tensors[0].view(-1)
         foreach_copy_(self._split(spare, tensors), tensors)
@@ -135,6 +178,17 @@ class Element:
 
     def _split(self, flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         return list(map(Tensor.view_as, flat.split_with_sizes(self.batch.sizes), like))
+
+    def _split_scales(self, scales: Tensor) -> Sequence[Tensor]:
+        return scales[: self.batch.size // BLOCK].split(list(map(len, self.batch.scales)))
+
+    def _read_scales(self, into: Tensor) -> Tensor:
+        foreach_copy_(self._split_scales(into), self.batch.scales)
+        return into[: self.batch.size // BLOCK]
+
+    def _is_signed(self, slot: int) -> bool:
+        rule = self.batch.planned.rule
+        return rule.is_signed(rule.moment_keys[slot])
 
     def gradients(self) -> tuple[Tensor, Tensor]:
         """Return u and g."""
@@ -148,7 +202,19 @@ class Element:
         return g if scale == 1 else torch.mul(g, scale, out=self.spare.grad)
 
     def as_stored(self, values: Tensor, draw: Draw) -> Tensor:
-        return self.rounder.round_(values, torch.bfloat16, draw) if self.rounder else values
+        """Round a moment in place. With int8 state, this also leaves its codes for `store`."""
+        if self.rounder is None:
+            return values
+        self.rounder.round_(values, torch.bfloat16, draw)
+        if self.batch.scales:
+            slot, coder = MOMENT_DRAWS.index(draw), self.workspace.coder
+            codes = self.workspace.codes[1, slot, : len(values)]
+            scales = self.workspace.scales[1, : len(values) // BLOCK, slot]
+            coder.encode(
+                values, self.rounder.noise_for_codes(), self._is_signed(slot), codes, scales
+            )
+            coder.decode(codes, scales, self._is_signed(slot), values)
+        return values
 
     def moved(self, x: Tensor, delta: Tensor) -> Results:
         """Return the weights plus `delta`. This overwrites `delta` and `spare.hvp`."""
@@ -168,7 +234,10 @@ class Element:
     def trend(self, change: Tensor) -> Tensor:
         """Return the new trend, given the rule's own `change` of the iterate."""
         trend = torch.mul(self.read("trend"), self.c.trend_coef, out=self.spare.trend)
-        return self.as_stored(trend.add_(change, alpha=self.c.trend_step_coef), Draw.TREND)
+        trend.add_(change, alpha=self.c.trend_step_coef)
+        if self.batch.scales:  # With eps = 0 the padding's change is 0/0, and would set the scale.
+            trend.nan_to_num_(0, math.inf, -math.inf)
+        return self.as_stored(trend, Draw.TREND)
 
     def _momentum(self, g: Tensor, last_m: Tensor, x: Tensor | None, last: Tensor) -> Tensor:
         """Compute the new m in `spare.compensation`, since `last_m` may be in `spare.momentum`."""
@@ -258,7 +327,8 @@ class RecordStepElement(Element):
     def update(self) -> Results:
         x, scale = self.read("weight"), self.c.lookahead_scale
         d = torch.sub(x, self.read("grad"), out=self.spare.momentum)
-        results = {"momentum": d} | ({} if self.has.trend is None else {"trend": self.trend(d)})
+        results = {} if self.has.trend is None else {"trend": self.trend(d)}
+        results["momentum"] = self.as_stored(d, Draw.MOMENTUM)
         pushes = "trend" in results and self.c.push_scale
         if not (scale or pushes):
             return results

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sgdhess_fused.update import checksum
-from sgdhess_fused.update.backends.foreach_batches import Batch, Element
+from sgdhess_fused.update.backends.foreach_batches import PADDING, Batch, Element
 
 
 class Checksums:
@@ -34,6 +34,8 @@ class Checksums:
         checksum.terms_(words, element.read("weight"), spare)
         self._pending.copy_(self._totals)
         for (row, first), piece in pieces:
+            if row == PADDING:
+                continue
             total = self._pending_of[row]
             if first:
                 total += torch.sum(piece, 0, dtype=torch.int32, out=self._piece_sum)

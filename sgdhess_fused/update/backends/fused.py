@@ -14,8 +14,9 @@ from torch import Tensor
 
 from sgdhess_fused.update.atomic import Write
 from sgdhess_fused.update.backends import extension
-from sgdhess_fused.update.plan import Operands, Plan, PlannedParam, Step, Sweep, same_order
+from sgdhess_fused.update.plan import Operands, Plan, PlannedParam, Step, Sweep
 from sgdhess_fused.update.rule import GroupOptions, real_dtype
+from sgdhess_fused.update.strides import same_order
 
 CHUNK = 16384  # the number of elements that one thread or block sweeps at a time
 READ_ONLY = (Sweep.GRADIENT, Sweep.MEASURE)
@@ -35,8 +36,8 @@ class Format(Enum):
 class Field(IntEnum):
     """The int64 words of one parameter's record, which is `Tensor` in csrc/layout.h."""
 
-    WEIGHT, GRAD, HVP, MOMENTUM, SECOND, COMPENSATION, TREND = range(7)  # addresses
-    NUMEL, ROW, GROUP, FORMAT, ROLE, REPLICAS, POSITION = range(7, 14)
+    WEIGHT, GRAD, HVP, MOMENTUM, SECOND, COMPENSATION, TREND, BLOCK_SCALES = range(8)  # addresses
+    NUMEL, ROW, GROUP, FORMAT, ROLE, REPLICAS, POSITION = range(8, 15)
 
 
 WIDTH = len(Field)
@@ -77,7 +78,12 @@ class FusedRunner(ABC):
                 )
             grad, hvp = step.grads[planned.position], step.hvps[planned.position]
             numel, code = 0 if grad is None else weight.numel(), FORMAT_CODES[weight.dtype, dtype]
-            optional = planned.second, planned.compensation, step.trend(planned)
+            optional = (
+                planned.second,
+                planned.compensation,
+                step.trend(planned),
+                planned.block_scales,
+            )
             buffers = weight, None, None, momentum, *optional
             self.records.extend([0 if buffer is None else buffer.data_ptr() for buffer in buffers])
             self.records.extend((numel, planned.row, planned.group, code, step.role(planned)))
@@ -88,6 +94,7 @@ class FusedRunner(ABC):
                     has_dtype = field is Field.WEIGHT or tensor.dtype == dtype
                     if not has_dtype or not same_order(tensor, momentum) or tensor.is_neg():
                         self._needs_copy[field].add(record)
+        self.needs_copies = any(self._needs_copy.values())
 
     def run(
         self, step: Step, sweeps: list[Sweep], inputs: Tensor, writes: list[Write]
@@ -115,6 +122,9 @@ class FusedRunner(ABC):
             copy = torch.empty_like(planned.momentum, dtype=weight.dtype).copy_(weight)
             self._copied_weights.append((weight, copy))
             self.records[record * WIDTH + Field.WEIGHT] = copy.data_ptr()
+        self.bind_groups(step)
+
+    def bind_groups(self, step: Step) -> None:
         self.groups = b"".join(map(self._group_record, step.groups))
 
     @abstractmethod

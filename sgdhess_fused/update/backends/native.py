@@ -11,6 +11,7 @@ from sgdhess_fused.update.atomic import call_once
 from sgdhess_fused.update.backends import extension
 from sgdhess_fused.update.backends.fused import FORMAT_CODES, FusedRunner
 from sgdhess_fused.update.plan import Plan, Step, Sweep
+from sgdhess_fused.update.rule import storage_code
 
 STEP_RECORD = struct.Struct("8q2d")  # `Step` in csrc/layout.h
 INSTRUCTION_SET = "SGDHESS_FUSED_CPU_ISA"
@@ -48,7 +49,7 @@ def why_unavailable(device: torch.device) -> str | None:
 def write_displacements(
     records: array, factor: Tensor, dtype: torch.dtype, state_dtype: torch.dtype
 ) -> None:
-    work = records, factor.data_ptr(), dtype == torch.float64, state_dtype == torch.bfloat16
+    work = records, factor.data_ptr(), dtype == torch.float64, storage_code(state_dtype)
     _call("displacements", factor.device, *work)
 
 
@@ -60,7 +61,7 @@ def sweep_offsets(
     sums: Tensor,
     sign: int,
 ) -> None:
-    kinds = FORMAT_CODES[dtype, dtype], state_dtype == torch.bfloat16
+    kinds = FORMAT_CODES[dtype, dtype], storage_code(state_dtype)
     _call("offsets", device, records, sums.data_ptr() if sign >= 0 else 0, sign, *kinds)
 
 
@@ -78,23 +79,40 @@ class Runner(FusedRunner):
     def __init__(self, plan: Plan, step: Step) -> None:
         super().__init__(plan, step)
         self.module = extension.load().module
-        if plan.device.type == "cpu":
-            self.instruction_set = instruction_set()
-        else:
+        self.instruction_set = instruction_set() if plan.device.type == "cpu" else None
+        if not self.instruction_set:
             size = self.module.cuda_scratch_bytes(self.records)
             self.scratch = torch.zeros(size, dtype=torch.uint8, device=plan.device)
 
     def sweep(self, sweep: Sweep, step: Step, inputs: Tensor) -> None:
-        device, rule = self.plan.device, step.rule
-        addresses = self.plan.scalars.values.data_ptr(), inputs.data_ptr()
-        flags = step.grad_is_corrected, step.lookahead, step.skip_nonfinite, rule.rounds_state
-        fields = *addresses, rule.kernel, sweep, *flags, step.max_norm, step.max_grad_norm
-        work = STEP_RECORD.pack(*fields), self.groups, self.records
-        if device.type == "cpu":
+        self._launch(self.launched, [sweep], step, inputs, None)
+
+    def check_and_run(
+        self, done: dict[int, bool], step: Step, sweeps: list[Sweep], inputs: Tensor, check: tuple
+    ) -> None:
+        """Check the plan, find the operands and run all sweeps, in one call of the extension.
+
+        `check` comes from `PlanCache.check_for_extension`. `done` gets a value that says whether
+        the step was taken. If it was not, nothing has changed.
+        """
+        self._temporaries = []
+        self.bind_groups(step)
+        self._launch(done, sweeps, step, inputs, (*check, list(step.grads), list(step.hvps)))
+
+    def _launch(
+        self, done: dict, sweeps: list[Sweep], step: Step, inputs: Tensor, unchecked: tuple | None
+    ) -> None:
+        device, rule, key = self.plan.device, step.rule, int(sweeps[0])
+        first = self.plan.scalars.values.data_ptr(), inputs.data_ptr(), rule.kernel
+        flags = step.grad_is_corrected, step.lookahead, step.skip_nonfinite
+        rest = *flags, storage_code(rule.rounded_dtype), step.max_norm, step.max_grad_norm
+        steps = b"".join([STEP_RECORD.pack(*first, sweep, *rest) for sweep in sweeps])
+        work = steps, self.groups, self.records, unchecked
+        if self.instruction_set:
             where = self.instruction_set, torch.get_num_threads()
-            call_once(self.launched, int(sweep), self.module.sweep_cpu, *work, *where)
+            call_once(done, key, self.module.sweep_cpu, *work, *where)
             return
         with torch.cuda.device(device):
             stream = torch.cuda.current_stream(device).cuda_stream
             on_gpu = self.scratch.data_ptr(), device.index, stream
-            call_once(self.launched, int(sweep), self.module.sweep_cuda, *work, *on_gpu)
+            call_once(done, key, self.module.sweep_cuda, *work, *on_gpu)

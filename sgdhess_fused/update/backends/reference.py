@@ -3,17 +3,19 @@
 It keeps scalars on the device, so it branches with `torch.where` and a CUDA graph can capture it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sgdhess_fused.distributed.dtensor import local
+from sgdhess_fused.update import codes
 from sgdhess_fused.update.atomic import Write
 from sgdhess_fused.update.checksum import checksum
 from sgdhess_fused.update.plan import CLIP_EPS, DeviceInputs, Plan, PlannedParam, Role, Step, Sweep
-from sgdhess_fused.update.rounding import Draw, Results, Rounder, moved, seeds_of
+from sgdhess_fused.update.rounding import MOMENT_DRAWS, Draw, Results, Rounder, moved, seeds_of
 from sgdhess_fused.update.rule import (
     GroupOptions,
     Moments,
@@ -103,8 +105,9 @@ class Runner:
 
     def wrapper_sweep(self, step: Step, planned: PlannedParam) -> Results:
         """Run TO_ITERATE or RECORD_STEP on one parameter, whose momentum buffer holds d."""
-        weight, d, scalars = planned.weight, planned.momentum, self.param_scalars[planned.row]
+        weight, scalars = planned.weight, self.param_scalars[planned.row]
         group, role = step.groups[planned.group], step.role(planned)
+        d = _values(planned, Draw.MOMENTUM)
         if step.wrapper_sweep is Sweep.TO_ITERATE:
             scale = -scalars[ParamScalar.LOOKAHEAD_SCALE]
             return [] if role is Role.IDLE else _moved_if(scale != 0, planned, scale.to(d) * d)
@@ -113,17 +116,18 @@ class Runner:
         if role is Role.IDLE:
             return [(scalars, new)]
         earlier: Any = step.grads[planned.position]
-        d = weight.to(d.dtype) - earlier.to(d.dtype)
+        change = weight.to(d.dtype) - earlier.to(d.dtype)
+        stored = _Stored(planned, scalars[ParamScalar.STEP] + 1)
         new[ParamScalar.STEP] += role is Role.STEPS
         new[ParamScalar.STEP_SCALE], new[ParamScalar.LOOKAHEAD_SCALE] = 1, group.correction
-        results, shift = [(planned.momentum, d), (scalars, new)], group.correction * d
+        shift = group.correction * stored.moment(change, Draw.MOMENTUM)
         moves = new[ParamScalar.LOOKAHEAD_SCALE] != 0
         if role is Role.STEPS:
-            trend, shift = _extrapolated(group, planned, new, d, shift)
-            results, moves = results + trend, moves | (new[ParamScalar.PUSH_SCALE] != 0)
+            shift = shift + _push(group, stored, new, change)
+            moves = moves | (new[ParamScalar.PUSH_SCALE] != 0)
         pairs = _moved_if(moves, planned, shift)
         _record_checksum(new, planned, pairs[0][1], group.correction)
-        return results + pairs
+        return [*stored.results, (scalars, new), *pairs]
 
     def correction_coef(self, step: Step, planned: PlannedParam) -> Tensor:
         """Return the c of u = g + c·h for this step."""
@@ -136,8 +140,8 @@ class Runner:
 
     def new_moments(self, step: Step, given: Any, planned: PlannedParam) -> Moments:
         group, (g, h) = step.groups[planned.group], _operands(step, given, planned)
-        x, m = planned.weight.to(g.dtype), planned.momentum.to(g.dtype)
-        second = None if planned.second is None else planned.second.to(g.dtype)
+        x, m = planned.weight.to(g.dtype), _values(planned, Draw.MOMENTUM)
+        second = None if planned.second is None else _values(planned, Draw.SECOND)
         old = ParamValues(x, g, h, m, second, self.param_scalars[planned.row])
         _, alpha = step.rule.rates(group, old.scalars, self.global_scalars)
         group = group._replace(correction=0.0) if step.lookahead else group
@@ -148,10 +152,9 @@ class Runner:
         group, weight = step.groups[planned.group], planned.weight
         x = weight.to(new.momentum.dtype)
         scalars[ParamScalar.STEP] += 1
-        rounded = _rounding(planned, scalars[ParamScalar.STEP])
-        new = new._replace(momentum=rounded(new.momentum, planned.momentum, Draw.MOMENTUM))
-        as_stored = partial(rounded, like=planned.second, draw=Draw.SECOND)
-        move = step.rule.move(x, new, group, scalars, as_stored)
+        stored = _Stored(planned, scalars[ParamScalar.STEP])
+        new = new._replace(momentum=stored.moment(new.momentum, Draw.MOMENTUM))
+        move = step.rule.move(x, new, group, scalars, partial(stored.moment, draw=Draw.SECOND))
 
         # lr/‖m‖ overflows the dtype once m has decayed to subnormal values.
         least = -1 / torch.finfo(x.dtype).tiny
@@ -160,26 +163,66 @@ class Runner:
         scalars[ParamScalar.LOOKAHEAD_SCALE] = (c * move.scale).clamp(min=least) if c else 0
         step_size = scalars[ParamScalar.STEP_SCALE] + scalars[ParamScalar.LOOKAHEAD_SCALE]
         shift = move.shift + step_size * move.direction
-        trend: Results = []
         if step.rule.offers_extrapolation:
             change = move.shift + new.lookahead_offset + move.scale * move.direction
-            trend, shift = _extrapolated(group, planned, scalars, change, shift)
+            shift = shift + _push(group, stored, scalars, change)
 
-        writes = [(planned.momentum, new.momentum)]
-        if step.rule.rounds_state and planned.compensation is None:
-            writes.append((weight, rounded(x + shift, weight, Draw.WEIGHT)))
+        if step.rule.rounds_state and planned.compensation is None and weight.element_size() == 2:
+            writes = [(weight, stored.rounded(x + shift, weight.dtype, Draw.WEIGHT))]
         else:
-            writes += moved(weight, planned.compensation, shift)
-        _record_checksum(scalars, planned, writes[1][1], c)
-        if planned.second is not None:
-            writes.append((planned.second, move.second))
-        return writes + trend
+            writes = moved(weight, planned.compensation, shift)
+        _record_checksum(scalars, planned, writes[0][1], c)
+        return writes + stored.results
 
 
-def _extrapolated(
-    group: GroupOptions, planned: PlannedParam, scalars: Tensor, change: Tensor, shift: Tensor
-) -> tuple[Results, Tensor]:
-    """Return the new trend, and `shift` plus the push. It sets the push's scale in `scalars`.
+def _key(planned: PlannedParam, draw: Draw) -> str:
+    return planned.rule.moment_keys[MOMENT_DRAWS.index(draw)]
+
+
+def _values(planned: PlannedParam, draw: Draw) -> Tensor:
+    """Return the values of the buffer that `draw` names, in the dtype of the arithmetic."""
+    values = planned.rule.moment(planned.states[planned.param], _key(planned, draw))
+    return local(values).to(real_dtype(planned.param.dtype))
+
+
+class _Stored:
+    """Rounds a parameter's new buffers as the rule stores them, and collects them in `results`."""
+
+    def __init__(self, planned: PlannedParam, step_number: Tensor) -> None:
+        self.planned = planned
+        self.results: Results = []
+        if planned.rule.rounds_state:
+            indices = torch.arange(planned.momentum.numel(), device=planned.momentum.device)
+            words = (indices + seeds_of(step_number, planned.position)).int()
+            self._rounder = Rounder(words.repeat(Rounder.ROWS, 1))
+
+    def rounded(self, values: Tensor, dtype: torch.dtype, draw: Draw) -> Tensor:
+        # The random bits follow the element order of the momentum.
+        values = torch.empty_like(self.planned.momentum, dtype=values.dtype).copy_(values)
+        self._rounder.round_(codes.in_memory_order(values), dtype, draw)
+        return values
+
+    def moment(self, values: Tensor, draw: Draw) -> Tensor:
+        """Return the values as they will be stored, or as they are if there is no such buffer."""
+        rule, entry = self.planned.rule, self.planned.states[self.planned.param]
+        if (key := _key(self.planned, draw)) not in entry:
+            return values
+        buffer = local(entry[key])
+        new = values = self.rounded(values, torch.bfloat16, draw) if rule.rounds_state else values
+        if buffer.dtype is torch.int8:
+            old_scales, is_signed = rule.scales(entry, key), rule.is_signed(key)
+            new, scales = torch.empty_like(buffer), torch.empty_like(old_scales)
+            flat, flat_codes = codes.in_memory_order(values), codes.in_memory_order(new)
+            coder = codes.Coder(len(flat), flat.device)
+            coder.encode(flat, self._rounder.noise_for_codes(), is_signed, flat_codes, scales)
+            coder.decode(flat_codes, scales, is_signed, flat)
+            self.results.append((old_scales, scales))
+        self.results.append((buffer, new))
+        return values
+
+
+def _push(group: GroupOptions, stored: _Stored, scalars: Tensor, change: Tensor) -> Tensor | float:
+    """Store the new trend, set the push's scale in `scalars`, and return the push.
 
     `change` is what the rule itself adds to the iterate in this step.
     """
@@ -188,12 +231,11 @@ def _extrapolated(
     has_started = (count > group.extrapolation_start) & (largest > 0)
     scale = torch.where(has_started, group.extrapolation * lr / largest, 0)
     scalars[ParamScalar.PUSH_SCALE] = scale
-    if planned.trend is None:
-        return [], shift
-    beta, trend = group.extrapolation_beta, planned.trend.to(change.dtype)
+    if stored.planned.trend is None:
+        return 0.0
+    beta, trend = group.extrapolation_beta, _values(stored.planned, Draw.TREND)
     trend = beta * trend + (1 - beta) * (change + last_scale * trend)
-    trend = _rounding(planned, count)(trend, planned.trend, Draw.TREND)
-    return [(planned.trend, trend)], shift + scale * trend
+    return scale * stored.moment(trend, Draw.TREND)
 
 
 def _moved_if(condition: Tensor, planned: PlannedParam, shift: Tensor) -> Results:
@@ -226,23 +268,3 @@ def _operands(step: Step, given: Any, planned: PlannedParam) -> tuple[Tensor, Te
     grad: Any = step.grads[planned.position]
     g, hvp = grad.to(dtype) * (sign / given.grad_scale), step.hvps[planned.position]
     return g, torch.zeros_like(g) if hvp is None else hvp.to(dtype) * (sign / given.hvp_scale)
-
-
-def _rounding(planned: PlannedParam, step_number: Tensor) -> Callable[..., Tensor]:
-    """Return a function that rounds values for the buffer `like`, if the rule rounds its state."""
-    if not planned.rule.rounds_state:
-        return lambda values, like, draw: values
-    momentum = planned.momentum
-    indices = torch.arange(momentum.numel(), device=momentum.device)
-    words = (indices + seeds_of(step_number, planned.position)).int()
-    rounder = Rounder(words.repeat(Rounder.ROWS, 1))
-
-    def rounded(values: Tensor, like: Tensor | None, draw: Draw) -> Tensor:
-        if like is None or like.element_size() > 2:
-            return values
-        # The random bits follow the element order of the momentum.
-        values = torch.empty_like(momentum, dtype=values.dtype).copy_(values)
-        rounder.round_(values.as_strided(indices.shape, (1,)), like.dtype, draw)
-        return values
-
-    return rounded

@@ -105,7 +105,7 @@ class Runner(fused.FusedRunner):
             if sweep not in self._launchers:
                 self._launchers[sweep] = [
                     self._kernels.sweep(
-                        sweep, rule.kernel, span.format, span.has_extra, rule.rounds_state
+                        sweep, rule.kernel, span.format, span.has_extra, rule.rounded_dtype
                     ).launcher(self.device, span.programs)
                     for span in self._spans
                 ]
@@ -163,11 +163,11 @@ def sweep_offsets(
 
 
 def _sweep_records(kernel: Any, device: torch.device, records: array, *arguments: Any) -> None:
-    """Launch a kernel on records of six words, the last of which is the number of elements."""
+    """Launch a kernel on records of seven words, the last of which is the number of elements."""
     from sgdhess_fused.update.backends import triton_launch  # This imports Triton.
 
     page_words = triton_launch.SIZES.page_words
-    *first_chunks, programs = _first_chunks(records[5::6])
+    *first_chunks, programs = _first_chunks(records[6::7])
     if not programs:
         return
     words = array("q", first_chunks) + records

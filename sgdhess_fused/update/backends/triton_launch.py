@@ -28,6 +28,7 @@ TYPES = {
     torch.float64: tl.float64,
     torch.bfloat16: tl.uint16,  # kernels/update/tile.py says why.
     torch.float16: tl.float16,
+    torch.int8: tl.int8,
 }
 
 
@@ -72,10 +73,10 @@ class Kernel(NamedTuple):
 
 
 def sweep(
-    sweep: Sweep, rule: RuleKernel, format: Format, has_extra: bool, rounds_state: bool
+    sweep: Sweep, rule: RuleKernel, format: Format, has_extra: bool, rounded: torch.dtype | None
 ) -> Kernel:
     weight, grad, real = (TYPES[dtype] for dtype in (*format.value, real_dtype(format.value[0])))
-    state = tl.uint16 if rounds_state else real
+    state = real if rounded is None else TYPES[rounded]
     if sweep is Sweep.GRADIENT:  # It reads only g and h, so the other variants can be shared.
         has_extra, weight, state = False, grad, real
     if sweep is Sweep.TO_ITERATE or (sweep is Sweep.MEASURE and rule is RuleKernel.ADAM):

@@ -23,6 +23,8 @@
 #define gridDim (simulator::position.grid)
 #define __syncthreads() simulator::block_barrier(__LINE__)
 #define __shfl_down_sync simulator::shuffle_down
+#define __shfl_xor_sync simulator::shuffle_xor
+#define __shfl_sync simulator::shuffle
 #define __threadfence simulator::fence
 #define atomicAdd simulator::atomic_add
 #define atomicInc simulator::atomic_increment

@@ -47,7 +47,7 @@ struct Fiber : Context {
   State state;
   int barrier_line, barriers_passed;
   double offered, received;
-  int distance;
+  int source;
   bool fenced;
   void* last_atomic;
 };
@@ -135,10 +135,7 @@ void run_warp(Fiber* block, int first, bool backward) {
         lanes, lanes + kWarp, [](const Fiber& lane) { return lane.state == State::at_shuffle; });
     if (shuffling == 0) return;
     if (shuffling < kWarp) fail("part of a warp missed a shuffle");
-    for (int i = 0; i < kWarp; ++i) {
-      const int source = i + lanes[i].distance;
-      lanes[i].received = lanes[source < kWarp ? source : i].offered;
-    }
+    for (int i = 0; i < kWarp; ++i) lanes[i].received = lanes[lanes[i].source].offered;
   }
 }
 
@@ -183,12 +180,26 @@ void block_barrier(int line) {
 }
 
 // A shuffle moves registers. It orders no memory.
-double shuffle_down(unsigned int mask, double value, int distance) {
+static double exchange(unsigned int mask, double value, int source) {
   if (mask != 0xffffffff) fail("a shuffle of part of a warp is not simulated");
   running->offered = value;
-  running->distance = distance;
+  running->source = source;
   pause_as(State::at_shuffle);
   return running->received;
+}
+
+static int own_lane() { return position.thread.x % kWarp; }
+
+double shuffle_down(unsigned int mask, double value, int distance) {
+  return exchange(mask, value, own_lane() + (own_lane() + distance < kWarp ? distance : 0));
+}
+
+int shuffle_xor(unsigned int mask, int value, int lanes) {
+  return int(exchange(mask, value, own_lane() ^ lanes));
+}
+
+int shuffle(unsigned int mask, int value, int lane, int width) {
+  return int(exchange(mask, value, own_lane() / width * width + lane));
 }
 
 // CUDA's atomics are relaxed: one publishes only after a fence, and observes only before one.

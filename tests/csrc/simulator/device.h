@@ -18,6 +18,8 @@ extern Position position;
 
 void block_barrier(int line);
 double shuffle_down(unsigned int mask, double value, int distance);
+int shuffle_xor(unsigned int mask, int value, int lanes);
+int shuffle(unsigned int mask, int value, int lane, int width);
 void fence();
 unsigned int atomic_add(unsigned int* address, unsigned int value);
 unsigned int atomic_increment(unsigned int* address, unsigned int limit);

@@ -75,10 +75,10 @@ void queue_displacements() {
   const auto tensors = receive_all<Displacement>();
   const auto factor = receive<const double*>();
   const bool is_f64 = receive<int64_t>();
-  const bool rounds_state = receive<int64_t>();
+  const auto storage = receive<Storage>();
   const auto device = receive<int64_t>();
   const auto stream = receive<void*>();
-  displacements_cuda({tensors.data(), int64_t(tensors.size()), factor, is_f64, rounds_state}, device,
+  displacements_cuda({tensors.data(), int64_t(tensors.size()), factor, is_f64, storage}, device,
                      stream);
 }
 
@@ -87,10 +87,10 @@ void queue_offsets() {
   const auto checksums = receive<uint32_t*>();
   const auto sign = receive<int64_t>();
   const auto format = receive<Format>();
-  const bool rounds_state = receive<int64_t>();
+  const auto storage = receive<Storage>();
   const auto device = receive<int64_t>();
   const auto stream = receive<void*>();
-  offsets_cuda({tensors.data(), int64_t(tensors.size()), checksums, sign, format, rounds_state},
+  offsets_cuda({tensors.data(), int64_t(tensors.size()), checksums, sign, format, storage},
                device, stream);
 }
 

@@ -40,7 +40,7 @@ def variants(target):
         rounding = [step for step in STEPS if step.startswith(("SINGLE", "MEASURE", "UPDATE"))]
         pairs = [
             *itertools.product(STEPS, FORMATS),
-            *itertools.product(rounding, FORMATS, ["LEAN"]),
+            *itertools.product(rounding, FORMATS, ["LEAN", "INT8"]),
         ]
     else:
         # Each rule's sweeps and each format on each target, paired differently on each.
@@ -49,9 +49,12 @@ def variants(target):
             ("SINGLE,ADAM+TREND", "BF16"),
             ("SINGLE,ADAM+TREND", "BF16", "LEAN"),
             ("UPDATE,NESTEROV", "F16", "LEAN"),
+            ("SINGLE,ADAM+TREND", "BF16", "INT8"),
+            ("UPDATE,NESTEROV", "F32", "INT8"),
+            ("RECORD_STEP,SGD+TREND", "BF16", "INT8"),
         ]
         pairs = dict.fromkeys([*zip(STEPS, formats, strict=False), *heaviest])
-    offsets = [f"offset,ADAM,{kind}" for kind in ("F32", "F64", "BF16", "F16,LEAN")]
+    offsets = [f"offset,ADAM,{kind}" for kind in ("F32", "F64", "BF16", "F16,LEAN", "BF16,INT8")]
     kernels = "upload", "displacement", *offsets, *map(",".join, pairs)
     return [f"{target},{kernel}" for kernel in kernels]
 

@@ -1,7 +1,7 @@
 """Compiles Triton kernels as a launch would, and lists what is wrong with their machine code.
 
-Run it without TRITON_INTERPRET. Each argument is TARGET,SWEEP,RULE,FORMAT[,LEAN],
-TARGET,offset,RULE,FORMAT[,LEAN], TARGET,upload or TARGET,displacement, and gets one line of JSON.
+Run it without TRITON_INTERPRET. Each argument is TARGET,SWEEP,RULE,FORMAT[,STATE],
+TARGET,offset,RULE,FORMAT[,STATE], TARGET,upload or TARGET,displacement, and gets one line of JSON.
 """
 
 import json
@@ -18,6 +18,7 @@ from sgdhess_fused.update.backends.fused import Format
 from sgdhess_fused.update.plan import Sweep
 from sgdhess_fused.update.rule import RuleKernel, real_dtype
 
+STATES = {"LEAN": torch.bfloat16, "INT8": torch.int8}
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -32,7 +33,7 @@ def wide_accesses(sweep, rule, format, lean):
     weight = 1 if half else real
     grad = 1 if format in ("BF16", "F16") else real
     position = 2 * weight if half else weight  # with the compensation
-    moment = real if not lean else 0 if format == "F64" else 1
+    moment = real if not lean else 0 if format == "F64" or lean == "INT8" else 1
     state = moment * (1 + (rule in ("NESTEROV", "ADAM", "ADAM+TREND")) + rule.endswith("+TREND"))
     if sweep == "GRADIENT":
         return 2 * grad, 0
@@ -81,12 +82,14 @@ def inspect(target, sweep, rule=None, format=None, lean=None):
         kernel, (loads, stores) = triton_launch.displacement(torch.float32, torch.float32), (4, 2)
     elif sweep == "offset":
         dtype = Format[format].value[0]
-        kernel = triton_launch.offset(dtype, torch.bfloat16 if lean else real_dtype(dtype))
+        kernel = triton_launch.offset(dtype, STATES.get(lean) or real_dtype(dtype))
         loads, stores = wide_accesses(sweep, rule, format, lean)
     else:
         has_extra = rule == "NESTEROV" or rule.endswith("+TREND")
         code = RuleKernel.SGD if rule == "NESTEROV" else RuleKernel[rule.removesuffix("+TREND")]
-        kernel = triton_launch.sweep(Sweep[sweep], code, Format[format], has_extra, bool(lean))
+        kernel = triton_launch.sweep(
+            Sweep[sweep], code, Format[format], has_extra, STATES.get(lean)
+        )
         loads, stores = wide_accesses(sweep, rule, format, lean)
     compiled = kernel.compile(TARGETS[target])
     facts = amd_facts(compiled) if target == "gfx942" else nvidia_facts(compiled)

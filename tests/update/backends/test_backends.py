@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from extension_calls import extension_calls
 from training import build, corrected, drop_in, given_steps, network, parameters, train
 
 from sgdhess_fused import SGDHess, selfcheck
@@ -57,15 +58,16 @@ def test_an_unknown_instruction_set(monkeypatch):
         ("clipped", dict(max_grad_norm=1.0), 3),
     ],
 )
-def test_a_step_takes_few_sweeps_and_allocates_nothing(case, options, count, monkeypatch):
+def test_a_step_is_one_call_of_few_sweeps_and_allocates_nothing(case, options, count, monkeypatch):
     optimizer = build(case, parameters([(1000,)] * 300), backend="native", **options)
     given_steps(optimizer, 2)
-    sweeps, sweep = [], native.Runner.sweep
-    monkeypatch.setattr(native.Runner, "sweep", lambda *a: (sweeps.append(a[1]), sweep(*a)))
     hvps = optimizer.displacements()
+    calls = extension_calls(monkeypatch)
     with torch.profiler.profile(profile_memory=True) as profiler:
         optimizer.step(hvps=hvps)
-    assert len(sweeps) == count
+    assert [(name, len(arguments[0])) for name, arguments in calls] == [
+        ("sweep_cpu", count * native.STEP_RECORD.size)
+    ]
     assert not any(event.cpu_memory_usage for event in profiler.events())
 
 

@@ -1,4 +1,4 @@
-"""The updates that bench/test_update.py times: ours, torch's, and a `_foreach` version of ours."""
+"""The updates that bench/test_update.py times: ours, other libraries', and ours in `_foreach`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from peers import Peer, tensors_in
 from torch import Tensor
 
 from sgdhess_fused import AdamHess, AdaptiveSGDHess, NormalizedSGDHess, SGDHess
@@ -110,6 +111,18 @@ def torchs(name: str, params: list[Tensor]) -> Update:
 
     words = (5 if rule == "sgd" else 7) + 3 * clips if implementation == "fused" else 0
     return Update(run, _state_of(optimizer), words * params[0].element_size())
+
+
+def peer(which: Peer, case: Case, params: list[Tensor]) -> Update:
+    """Returns another library's update, after `clip_grad_norm_` if the case clips."""
+    optimizer = which.build(params, LR)
+
+    def run() -> None:
+        if "max_grad_norm" in case.options:
+            torch.nn.utils.clip_grad_norm_(params, 1e9)  # This multiplies the gradients by 1.
+        optimizer.step()
+
+    return Update(run, lambda: tensors_in(optimizer.state), 0)
 
 
 def copy(params: list[Tensor]) -> Update:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from contenders import CASES, Update
 from memory import peak_bytes
+from peers import PEERS
 from shapes import MODELS
 from torch import Tensor
 
@@ -46,6 +47,7 @@ def pytest_generate_tests(metafunc):
             rows += [(name, "eager-foreach"), (name, "reference")]
             rows += [(name, "compiled-foreach")] * (on_gpu and name in ("plain", "clipped"))
         rows += [(name, "foreach")] * (name == "plain" or name.endswith("adam"))
+        rows += [(name, peer) for peer in PEERS if name in PEERS[peer].cases]
     if option("contenders"):
         rows = [row for row in rows if row[1] in option("contenders").split(",")]
     pairs = [(m, d) for m in option("models").split(",") for d in option("dtypes").split(",")]
@@ -75,6 +77,10 @@ def build(case: str, contender: str, workload: Workload) -> Update:
         if problem := backends.module(contender).why_unavailable(params[0].device):
             pytest.skip(problem)
         return contenders.ours(CASES[case], contender, params, hvps)
+    if contender in PEERS:
+        if problem := PEERS[contender].obstacle(params[0]):
+            pytest.skip(problem)
+        return contenders.peer(PEERS[contender], CASES[case], params)
     if contender.endswith("foreach"):
         torch.compiler.reset()
         return contenders.foreach(
@@ -105,7 +111,8 @@ def seconds(update: Update, workload: Workload) -> float:
 
 def test_update(benchmark, workload, case, contender):
     update = build(case, contender, workload)
-    rival = CASES[case].baseline if case in CASES else "fused-sgd"
+    rival = "clip+fused-adamw" if contender == "clip+fused-adamw" else "fused-sgd"
+    rival = CASES[case].baseline if case in CASES else rival
     if contender == "foreach":
         rival = rival.replace("fused", "foreach")
     baseline = workload.baselines.get(rival) or contenders.torchs(rival, workload.params)
@@ -127,6 +134,8 @@ def test_update(benchmark, workload, case, contender):
     benchmark.pedantic(
         lambda: host_times.append(one_round(update, workload)), setup=between, rounds=rounds
     )
+    count = sum(param.numel() for param in workload.params)
+    state_bytes = sum(tensor.nbytes for tensor in update.state())
     benchmark.extra_info.update(
         model=workload.model,
         dtype=workload.dtype,
@@ -136,8 +145,9 @@ def test_update(benchmark, workload, case, contender):
         host_seconds=statistics.median(host_times) / workload.steps_per_round,
         baseline_seconds=statistics.median(baseline_times) / workload.steps_per_round,
         steps_per_round=workload.steps_per_round,
-        bytes_moved=update.bytes_per_element * sum(p.numel() for p in workload.params),
-        state_bytes=sum(tensor.nbytes for tensor in update.state()),
+        bytes_moved=update.bytes_per_element * count,
+        state_bytes=state_bytes,
+        parameter_bytes=state_bytes / count + 2 * workload.params[0].element_size(),
         temporary_bytes=temporary,
     )
     assert all(param.isfinite().all() for param in workload.params)

@@ -21,6 +21,7 @@ class Row:
     state_bytes: int
     temporary_bytes: int
     host_seconds: float = 0.0  # on a GPU, the time that the host needs to launch the update
+    parameter_bytes: float = 0.0  # for each weight, with its gradient and its state
 
 
 def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
@@ -51,6 +52,7 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
             "state_bytes",
             "temporary_bytes",
             "host_seconds",
+            "parameter_bytes",
         )
         ratio = seconds / info["baseline_seconds"]
         rows.append(
@@ -62,7 +64,7 @@ def rows_of(benchmarks: Iterable[Mapping[str, Any]]) -> list[Row]:
 def table(rows: Iterable[Row]) -> str:
     lines = [
         "| model | dtype | case | contender | ms | host ms | time / torch's |"
-        " share of copy bandwidth | state MB | temporary MB |",
+        " share of copy bandwidth | bytes per parameter | temporary MB |",
         "|---|---|---|---|--:|--:|--:|--:|--:|--:|",
     ]
     for row in rows:
@@ -73,7 +75,7 @@ def table(rows: Iterable[Row]) -> str:
             f"{row.ratio:.2f}",
             share,
         )
-        memory = f"{row.state_bytes / 1e6:.1f}", f"{row.temporary_bytes / 1e6:.1f}"
+        memory = f"{row.parameter_bytes:.2f}", f"{row.temporary_bytes / 1e6:.1f}"
         lines.append(
             f"| {' | '.join((row.model, row.dtype, row.case, row.contender, *figures, *memory))} |"
         )

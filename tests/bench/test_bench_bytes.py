@@ -51,7 +51,7 @@ def test_one_sweep_reads_its_operands_and_rewrites_weights_and_state(name, dtype
     assert update.bytes_per_element == read + 2 * size(params, update.state())
 
 
-@pytest.mark.parametrize("name", ["clipped-adam", "lean-adam"])
+@pytest.mark.parametrize("name", ["clipped-adam", "lean-adam", "int8-adam"])
 def test_a_clip_reads_the_gradient_once_more(name, dtype):
     params, hvps = operands(dtype)
     update = contenders.ours(CASES[name], "auto", params, hvps)

@@ -48,6 +48,10 @@ SAMPLES = {
 # Releases before 0.2.0 have no extrapolation, and so lack these.
 PUSHED = dict(lookahead=True, extrapolation=0.6, extrapolation_beta=0.5, extrapolation_start=1)
 SAMPLES |= {"adam-pushed": ("AdamHess", PUSHED), "wrapped-pushed": ("HessianCorrected", PUSHED)}
+# They have no int8 state either.
+INT8 = dict(PUSHED, state_dtype=torch.int8)
+SAMPLES["adam-pushed-int8"] = "AdamHess", dict(INT8, kahan=False)
+SAMPLES["wrapped-pushed-int8"] = "HessianCorrected", INT8
 FORMS = {
     "nested": StateDictOptions(),
     "flattened": StateDictOptions(flatten_optimizer_state_dict=True),
@@ -56,7 +60,8 @@ FORMS = {
 
 def model_and_optimizer(kind, **options):
     """Two parameter groups, one of float64 weights and one of bfloat16 weights."""
-    wide, narrow = torch.ones(3, 2, dtype=torch.float64), torch.ones(5, dtype=torch.bfloat16)
+    width = 32 if options.get("state_dtype") is torch.int8 else 2  # Such rows are saved as codes.
+    wide, narrow = torch.ones(3, width, dtype=torch.float64), torch.ones(5, dtype=torch.bfloat16)
     options.setdefault("max_correction", None)  # a default limit would outlast the load
     model = nn.ParameterDict({"wide": wide, "narrow": narrow})
     groups = [{"params": [model["wide"]]}, {"params": [model["narrow"]], "correction": 0.5}]

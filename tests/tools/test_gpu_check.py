@@ -309,7 +309,8 @@ def update(model, dtype, case, contender, seconds, bytes_moved):
     info = dict(model=model, dtype=dtype, case=case, contender=contender, baseline=baseline)
     info |= dict(baseline_seconds=10, host_seconds=1, bytes_moved=bytes_moved)
     return dict(
-        extra_info=info | dict(state_bytes=0, temporary_bytes=0), stats=dict(median=seconds)
+        extra_info=info | dict(state_bytes=0, temporary_bytes=0, parameter_bytes=0),
+        stats=dict(median=seconds),
     )
 
 
@@ -403,9 +404,11 @@ def test_the_plan_measures_every_target(h100, report):
         if name == "step":
             early = report(*timings)
     assert outcomes(early, "clipped Adam, native") == ["met"] * 3
+    assert outcomes(early, "int8 Adam, native") == ["missed"]  # 0.8 is above its bound
     assert outcomes(early, "exact step, gpt2,") == ["met"]
     found = report(*timings)
-    assert set(outcomes(found, "native") + outcomes(found, "step")) == {"met"}
+    assert (outcomes(found, "native") + outcomes(found, "step")).count("missed") == 1
+    assert "not measured" not in outcomes(found, "")
     assert set(outcomes(found, "triton")) == {"met", "missed"}
     assert set(outcomes(found, "byte", "triton")) == {"missed"}
     assert found["backends"] == {"faster": "native", "triton_over_native": pytest.approx(1.25)}

@@ -6,7 +6,7 @@ import shutil
 import sys
 from dataclasses import dataclass, field
 
-from targets import ADAM_CASES, DTYPES, MODELS, RIVALS
+from targets import ADAM_CASES, DTYPES, MODELS, PEERS, RIVALS
 
 PYTEST = [sys.executable, "-m", "pytest", "-v", "--tb=short"]
 LISTED_FILES = "@test_files.txt"  # The collect stage writes it, and pytest reads paths from it.
@@ -94,7 +94,7 @@ def plan(card: Card | None) -> list[list[Stage]]:
         tests("triton-parity", 80, *parity, "-k", "triton"),
     ]
     alone = [
-        updates("update", 30, list(ADAM_CASES.values()), "copy"),
+        updates("update", 35, [*ADAM_CASES.values(), "int8-adam"], "copy"),
         steps("step", 65, "step", "gpt2", "-k", "not compiled"),
         tests("native-parity", 25, *parity, "-k", "native"),
         tests("other-tests", 110, *rest, f"gpu and {others}", "-k", "not native"),
@@ -105,6 +105,7 @@ def plan(card: Card | None) -> list[list[Stage]]:
         tests("nccl", 100, LISTED_FILES, "-m", f"{place} and distributed and not trainer"),
         sanitizer("memcheck", 40),
         updates("more-updates", 100, RIVALS["copy"], *(r for r in RIVALS if "compiled" not in r)),
+        updates("peers", 60, ["clipped-adam", "int8-adam"], "clip+fused-adamw", *PEERS),
         steps("more-steps", 40, "step", larger, f"--modes={main_modes}"),
         sanitizer("racecheck", 25, "-k", "native"),  # Triton manages shared memory by itself.
         steps("compiled-step", 180, "step", "gpt2", "-k", "compiled"),

@@ -6,6 +6,7 @@ from typing import Any
 
 MODELS, DTYPES, BACKENDS = ["gpt2", "gpt-1b"], ["float32", "bfloat16"], ["native", "triton"]
 ADAM_CASES = {"float32": "clipped-adam", "bfloat16": "lean-adam"}
+PEERS = ["apex", "torchao", "bitsandbytes", "flashoptim"]  # Each is timed if it is installed.
 LEAST_RATE = 0.9  # a fraction of a rival's bandwidth
 # Contenders of bench/test_update.py, and the cases in which we must reach that share of their rate.
 RIVALS = {
@@ -38,10 +39,13 @@ def judge(updates: Sequence[Any], steps: Sequence[Any], attention: Sequence[Any]
         keys = [(m, d, ADAM_CASES[d], backend) for m in MODELS for d in DTYPES]
         pair = {key: timed[key].ratio if key in timed else None for key in keys}
         copy = {key: per_byte(*key, "copy") for key in keys}
+        lean = [(model, "bfloat16", "int8-adam", backend) for model in MODELS]
+        int8 = {key: timed[key].ratio if key in timed else None for key in lean}
         host = {k: timed[k].host_seconds / timed[k].seconds if k in timed else None for k in keys}
         headline += [
             (f"clipped Adam, {backend}, against clip_grad_norm_ and fused AdamW", 0.85, pair),
             (f"clipped Adam, {backend}, against a copy of its bytes", 1 / LEAST_RATE, copy),
+            (f"int8 Adam, {backend}, against clip_grad_norm_ and fused AdamW", 0.7, int8),
         ]
         others.append((f"the host's part of clipped Adam, {backend}, against its total", 0.5, host))
         for rival, cases in RIVALS.items():

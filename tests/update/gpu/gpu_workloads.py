@@ -20,6 +20,8 @@ RULES = {
     "pushed-adam": (AdamHess, dict(ADAM, **PUSHED), 1),
     "lean": (SGDHess, dict(max_norm=20.0, state_dtype=torch.bfloat16), 2),
     "lean-adam": (AdamHess, dict(ADAM, state_dtype=torch.bfloat16, kahan=False), 1),
+    "int8": (SGDHess, dict(max_norm=20.0, state_dtype=torch.int8), 2),
+    "int8-adam": (AdamHess, dict(ADAM, state_dtype=torch.int8, kahan=False, **PUSHED), 1),
 }
 LENGTHS = (40_001, 3, 0, 2048)
 

@@ -32,8 +32,10 @@ def test_every_kernel(fused, place, rule):
         eps = torch.finfo(got.dtype).eps if got.element_size() == 2 else 0
         close = torch.isclose(got.cpu(), want, rtol=eps, atol=1e-5 + eps / 8)
         # So may a rounded moment, if it lies within fp32's error of the random threshold.
-        assert (~close).sum() <= rule.startswith("lean") * close.numel() / 1000
-        torch.testing.assert_close(got.cpu(), want, rtol=eps, atol=2**-6)
+        assert (~close).sum() <= rule.startswith(("lean", "int8")) * close.numel() / 1000
+        torch.testing.assert_close(
+            got.cpu(), want, rtol=eps, atol=2**-3 if "int8" in rule else 2**-6
+        )
 
 
 @each_rule

@@ -35,13 +35,14 @@ def chart(rows: list[Row]) -> Figure:
         shown = sorted((r for r in rows if (r.model, r.dtype) == workload), key=lambda r: -r.ratio)
         names = [str(label(row)) for row in shown]
         colors = ["C0" if row.contender == "native" else "darkgray" for row in shown]
-        time.bar_label(time.barh(names, [r.ratio for r in shown], color=colors), fmt=" %.2f")
+        ratios = [1 if row.contender == row.baseline else row.ratio for row in shown]
+        time.bar_label(time.barh(names, ratios, color=colors), fmt=" %.2f")
         sizes = [row.parameter_bytes for row in shown]
         memory.bar_label(memory.barh(names, sizes, color=colors), fmt=" %.1f")
         time.set(title=", ".join(workload), xlabel="time of the clip and the step, torch's = 1")
         memory.set(xlabel="bytes per parameter, with its gradient")
         for panel in (time, memory):
-            panel.margins(x=0.15)
+            panel.margins(x=0.2)
     return figure
 
 

@@ -26,8 +26,8 @@ Split = tuple[Tensor, Tensor]
 
 def build(name: str, params: Iterator[Tensor], backend: str) -> torch.optim.Optimizer:
     if name == "AdamHess":
-        # This run is only a few hundred steps long, so the extrapolation starts early.
-        slow = dict(extrapolation=0.6, extrapolation_start=50)
+        # This run is only about a hundred steps long, so the extrapolation starts early.
+        slow = dict(extrapolation=0.6, extrapolation_start=20)
         return AdamHess(params, 0.003, lookahead=True, correction=0.2, backend=backend, **slow)
     if name == "torch.optim.AdamW":
         return torch.optim.AdamW(params, 0.003, fused=True)
@@ -73,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--epochs", type=int, default=15, help="passes over the training digits")
+    parser.add_argument("--epochs", type=int, default=5, help="passes over the training digits")
     parser.add_argument(
         "--backend",
         default="auto",

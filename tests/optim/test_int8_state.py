@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,6 +53,21 @@ def test_a_bf16_parameter_takes_just_over_six_bytes():
     for state in (optimizer.state[x], optimizer.state_dict()["state"][0]):
         held = [x, x.grad, *(t for t in state.values() if t.ndim)]
         assert sum(t.nbytes for t in held) == (6 + 3 / 32) * x.numel()
+
+
+def test_the_manual_gives_the_bytes_of_each_setting():
+    page = (Path(__file__).parents[2] / "docs" / "precision.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (fp32|bf16) \| (.+?) \|(.+?)\|(.+?)\|(.+?)\|", page, re.MULTILINE)
+    assert len(rows) == 9
+    for weights, text, *figures in rows:
+        options = dict(kahan="kahan=False" not in text)
+        options |= dict(re.findall(r"(state_dtype)=(torch.\w+)", text))
+        kinds = (AdamHess, {}), (AdamHess, PUSHED), (SGDHess, {})
+        for (kind, more), figure in zip(kinds, figures, strict=True):
+            [x] = parameters([(64,)], torch.float32 if weights == "fp32" else torch.bfloat16)
+            given_steps(optimizer := kind([x], lookahead=True, **options, **more), 1)
+            held = [x, x.grad, *(t for t in optimizer.state[x].values() if t.ndim)]
+            assert round(sum(t.nbytes for t in held) / 64, 1) == float(figure)
 
 
 def test_neither_a_step_nor_a_checkpoint_of_a_matrix_copies_its_state():

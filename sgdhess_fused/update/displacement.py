@@ -162,14 +162,15 @@ def _sample(draw: first_use.Draw, like: Tensor) -> tuple[Any, ...]:
     is_coded = like.dtype is torch.int8
     like = like.new_empty(0, dtype=torch.float32) if is_coded else like
 
-    def stored(m: Tensor, v: Tensor | None) -> tuple[Any, ...]:
+    def stored(m: Tensor, v: Tensor | None) -> tuple[Any, Any, Any]:
         if not is_coded:
             return m, v, None
-        buffers, blocks = [None, None], codes.new_scales(m)
+        buffers: list[Tensor | None] = [None, None]
+        blocks = codes.new_scales(m)
         for slot, values in enumerate([m] if v is None else [m, v]):
             buffers[slot] = coded = torch.empty_like(values, dtype=torch.int8)
             codes.encode(values, slot == 0, coded, blocks[:, slot])
-        return *buffers, blocks
+        return buffers[0], buffers[1], blocks
 
     adams = stored(draw([CHUNK + 1031], like), draw([CHUNK + 1031], like).relu())
     plain = stored(draw([3, 5], like), None)

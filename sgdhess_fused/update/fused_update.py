@@ -87,7 +87,7 @@ class FusedUpdate:
         with profiler_range("update"):
             sweeps, inputs = step.sweeps(plan := built.plans[0]), step.inputs
             work = sweeps, _packed(inputs, plan.default_inputs), cache.check_for_extension(params)
-            writes = [partial(self._end_step, cache, built, sweeps), bookkeeping]
+            writes: list[Write] = [partial(self._end_step, cache, built, sweeps), bookkeeping]
             done: dict[int, bool] = {}
             try:
                 built.runners[0].check_and_run(done, step, *work)

@@ -179,7 +179,7 @@ class Element:
     def _split(self, flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         return list(map(Tensor.view_as, flat.split_with_sizes(self.batch.sizes), like))
 
-    def _split_scales(self, scales: Tensor) -> Sequence[Tensor]:
+    def _split_scales(self, scales: Tensor) -> tuple[Tensor, ...]:
         return scales[: self.batch.size // BLOCK].split(list(map(len, self.batch.scales)))
 
     def _read_scales(self, into: Tensor) -> Tensor:

@@ -173,14 +173,34 @@ class WrappedSteps:
         self.ahead.clear()
 
     def parts(self) -> list[Part]:
-        """Return the optimizers that have yet to take this step."""
-        parts, start = [], 0
-        for optimizer, hook in zip(self._optimizers, self.hooks, strict=True):
+        """Return the optimizers that have yet to take this step.
+
+        A hook that follows an optimizer's step may read or edit the weights of those before it,
+        which must then not have been recorded yet. So they all become one part.
+        """
+        runs: list[tuple[range, list[Optimizer]]] = []
+        start = 0
+        for optimizer in self._optimizers:
             positions = range(start, start := start + len(params_of(optimizer)))
-            if optimizer not in self.ahead:
-                note_finished = partial(self.ahead.update, {optimizer: True})
-                parts.append(Part(positions, partial(self._take, optimizer, hook), note_finished))
-        return parts
+            if optimizer in self.ahead:
+                continue
+            if runs and private.has_step_post_hooks(optimizer):
+                earlier = [each for _, some in runs for each in some]
+                runs = [(range(runs[0][0].start, start), [*earlier, optimizer])]
+            else:
+                runs.append((positions, [optimizer]))
+        return [
+            Part(
+                positions,
+                partial(self._take_all, some),
+                partial(self.ahead.update, dict.fromkeys(some, True)),
+            )
+            for positions, some in runs
+        ]
+
+    def _take_all(self, optimizers: Sequence[Optimizer]) -> None:
+        for optimizer in optimizers:
+            self._take(optimizer, self.hooks[self._optimizers.index(optimizer)])
 
     def _take(self, optimizer: Optimizer, hook: RemovableHandle) -> None:
         versions = _gradient_versions(optimizer) if _is_new(optimizer) else None

@@ -33,9 +33,9 @@ def has_whole_blocks(tensor: Any) -> bool:
 @making_state()
 def to_save(rule: Rule, entry: ParamState, param: Tensor) -> ParamState:
     """Return a parameter's state in the form for a checkpoint."""
+    rule.check_codes(entry, "a parameter")
     if "block_scales" not in entry:
         return entry
-    rule.check_codes(entry, "a parameter")
     coded = rule.coded_keys(entry)
     as_codes = all(_is_like(entry[key], param) for key in entry.keys() & rule.moment_keys)
     if as_codes and has_whole_blocks(param):

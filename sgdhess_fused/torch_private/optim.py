@@ -39,6 +39,11 @@ def step_pre_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     return [*for_all.values(), *optimizer._optimizer_step_pre_hooks.values()]
 
 
+def has_step_post_hooks(optimizer: Optimizer) -> bool:
+    for_all = sys.modules[Optimizer.__module__]._global_optimizer_post_hooks
+    return bool(for_all or optimizer._optimizer_step_post_hooks)
+
+
 class IdleHooksSkipped:
     """Skips torch's wrapper around `step` while there is no hook and no profiler for it to serve.
 

@@ -7,6 +7,7 @@ that was never taken. Both are therefore set to zero before anything reads them.
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from sgdhess_fused.torch_private.autograd import version
 from sgdhess_fused.torch_private.optim import version_counter, versions
 from sgdhess_fused.update.rule import ParamState, Rule, State
 from sgdhess_fused.update.state import making_state
+from sgdhess_fused.update.strides import is_dense
 
 CHECKSUM_CHUNK = 2**20
 MULTIPLIER = 0x2545F4914F6CDD1D  # Any large odd number will do.
@@ -55,6 +57,8 @@ class StateWatch:
                 old = by_momentum.get(id(entry[key])) if has_state else None
             if old is None:
                 continue
+            if old.param is param:
+                old.restore_order_of_codes(entry)
             if not has_state:
                 changed = True
             elif old.was_edited(entry, old.param is param):
@@ -72,8 +76,19 @@ class _OldEntry:
         watched = rule.momentum_key, rule.second_key, "block_scales"
         keys = [key for key in watched if isinstance(entry.get(key), Tensor)]
         self.moments = {key: _OldMoment(entry[key], freed) for key in keys}
+        coded = ((key, entry[key]) for key in rule.coded_keys(entry))
+        self.code_layouts = {k: (t.shape, t.stride()) for k, t in coded if is_dense(local(t))}
         self.scalars = {key: entry.get(key) for key in ("step", "step_scale")}
         self.versions = {k: version(s) for k, s in self.scalars.items() if isinstance(s, Tensor)}
+
+    def restore_order_of_codes(self, entry: ParamState) -> None:
+        """Undo a change of layout, which would pair int8 codes with other blocks' scales."""
+        for key, (shape, strides) in self.code_layouts.items():
+            new: Any = entry.get(key)
+            is_coded = type(new) is Tensor and new.dtype is torch.int8 and new.shape == shape
+            if is_coded and new.stride() != strides:
+                with making_state():
+                    entry[key] = new.new_empty_strided(shape, strides).copy_(new)
 
     def was_edited(self, entry: ParamState, same_param: bool) -> bool:
         """Whether a moment has new values. Moving or slicing it does not count as an edit."""

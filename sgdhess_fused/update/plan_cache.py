@@ -100,8 +100,9 @@ class PlanCache:
             buffers.add("trend")
         else:
             keys -= set(map(state_key, EXTRAPOLATION_SCALARS))
-        # Code that replaces the `.data` of the state's scalars does so to the step count too.
-        self._keys = dict.fromkeys(keys, False) | dict.fromkeys([*buffers, "step"], True)
+        # A loop that replaces the `.data` of the state's scalars reaches one of these two.
+        watched = [*buffers, "step", "step_scale"]
+        self._keys = dict.fromkeys(keys, False) | dict.fromkeys(watched, True)
         # The snapshot compares ids, so these views and `params` are kept to reserve theirs.
         self._views = [state[p].get(key) for p in members.values() for key in scalar_keys]
         self._snapshot = snapshot(params, state, self._keys, not self.is_sharded)

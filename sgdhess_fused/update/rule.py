@@ -164,14 +164,19 @@ class Rule(ABC):
         return state["block_scales"][:, self.moment_keys.index(key)]
 
     def check_codes(self, state: ParamState, name: str) -> None:
-        """Raise if user code has separated codes from their scales, or has cast them."""
+        """Raise if user code has separated codes from their scales, or may have cast them."""
         scales, coded = state.get("block_scales"), self.coded_keys(state)
-        was_cast = scales is not None and not coded
-        if was_cast or not all(codes.fit(state[key], scales) for key in coded):
+        others = (
+            local(state[key]) for key in self.moment_keys if key in state and key not in coded
+        )
+        # Only zero means the same as a code and as a number.
+        may_be_cast = scales is not None and any(map(Tensor.any, others))
+        if may_be_cast or not all(codes.fit(state[key], scales) for key in coded):
             raise ValueError(
                 f"The moments of {name} do not fit their block_scales. int8 state cannot be sliced "
-                "or cast. Reset it with `del optimizer.state[parameter]`, or delete block_scales "
-                "and replace all of the moments with tensors of real numbers."
+                "or cast, or multiplied by real numbers. Reset it with `del "
+                "optimizer.state[parameter]`, or delete block_scales and give each moment new "
+                "values as real numbers."
             )
 
     def moment(self, state: ParamState, key: str) -> Tensor:

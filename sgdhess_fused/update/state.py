@@ -45,17 +45,13 @@ def buffer_mismatch(buffer: object, param: Any, *, may_be_coded: bool = False) -
 
 
 def check_moments(rule: Rule, entry: ParamState, param: Tensor, name: str) -> None:
-    may_be_coded = "block_scales" in entry
     for key in rule.moment_keys:
-        if key in entry and (
-            mismatch := buffer_mismatch(entry[key], param, may_be_coded=may_be_coded)
-        ):
+        if key in entry and (mismatch := buffer_mismatch(entry[key], param, may_be_coded=True)):
             raise ValueError(
                 f"The {key} of {name} {mismatch}. After replacing a parameter's data, reset its "
                 "state with `del optimizer.state[parameter]`."
             )
-    if may_be_coded:
-        rule.check_codes(entry, name)
+    rule.check_codes(entry, name)
 
 
 def read_scalar(value: Any, key: str, device: torch.device) -> Tensor:
@@ -115,7 +111,7 @@ def convert_buffers(
     scales = old.get("block_scales")
     if torch.int8 not in dtypes.values():
         entry.pop("block_scales", None)
-    elif scales is None:
+    elif scales is None or not rule.coded_keys(old):
         entry["block_scales"] = codes.new_scales(param)
     elif kept != dtypes.keys() or not (scales.is_contiguous() and _is_writable(scales, param)):
         entry["block_scales"] = codes.new_scales(param).copy_(scales)

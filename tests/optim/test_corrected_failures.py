@@ -87,6 +87,17 @@ def test_a_failure_before_the_first_optimizer_changes_nothing(way):
     assert_same_weights(run.train([7, 8]), Run(way).train([7, 8]))
 
 
+def test_a_post_hook_can_edit_the_weights_of_an_earlier_optimizer():
+    run = Run(plain)
+    with run.optimizer.at_iterate():
+        before = flat(run.model.parameters())
+    run.second.register_step_post_hook(lambda *_: run.model[0].weight.detach().clamp_(-0.1, 0.1))
+    run.optimizer.step()
+    run.optimizer.eval()
+    assert run.model[0].weight.abs().max() < 0.1 + 1e-12
+    assert_same_weights(flat(run.optimizer.displacements()), flat(run.model.parameters()) - before)
+
+
 def test_only_one_optimizers_weights_are_copied_at_a_time():
     params = parameters([(256, 256)] * 4)
     optimizer = HessianCorrected(*(optim.SGD([p], 0.1, 0.9) for p in params), lookahead=True)

@@ -231,26 +231,55 @@ def test_the_state_follows_a_new_layout_and_new_options():
             torch.testing.assert_close(new[key], m, rtol=0, atol=bound)
 
 
-@pytest.mark.parametrize("in_place", [True, False])
-def test_a_moment_can_be_zeroed_or_replaced_with_numbers(in_place):
+def by_numbers(entry):
+    del entry["block_scales"]
+    entry.update(exp_avg=torch.full((3, 64), 6.0), exp_avg_sq=torch.ones(3, 64))
+
+
+@pytest.mark.parametrize(
+    ("edit", "want"),
+    [
+        (lambda entry: entry["exp_avg"].zero_(), 1.0),
+        (lambda entry: entry.update(exp_avg=torch.zeros(3, 64)), 1.0),
+        (
+            lambda entry: entry.update(exp_avg=torch.zeros(3, 64), exp_avg_sq=torch.zeros(3, 64)),
+            1.0,
+        ),
+        (by_numbers, 4.0),
+    ],
+)
+def test_a_moment_can_be_zeroed_or_replaced_with_numbers(edit, want):
     params, optimizer = stepped(betas=(0.5, 0.5), lookahead=True)
-    entry = optimizer.state[params[0]]
-    if in_place:
-        entry["exp_avg"].zero_()
-    else:
-        entry["exp_avg"] = torch.full_like(params[0], 6.0)
+    edit(optimizer.state[params[0]])
     assert not optimizer.displacements()[0].any()
     params[0].grad.fill_(2.0)
     optimizer.step()
-    assert values(optimizer)[0]["exp_avg"].unique().tolist() == [1.0 if in_place else 4.0]
+    assert values(optimizer)[0]["exp_avg"].unique().tolist() == [want]
 
 
-@pytest.mark.parametrize("edit", ["cast", "slice"])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_codes_in_another_layout_keep_their_values(through_data):
+    (params, optimizer), (_, twin) = stepped(lookahead=True), stepped(lookahead=True)
+    entry = optimizer.state[params[1]]
+    for key in ("exp_avg", "exp_avg_sq"):
+        moved = entry[key].t().contiguous().t()
+        setattr(entry[key], "data", moved) if through_data else entry.update({key: moved})
+    given_steps(optimizer, 1), given_steps(twin, 1)
+    assert_identical(snapshot(optimizer), snapshot(twin))
+
+
+@pytest.mark.parametrize("edit", ["cast", "cast one", "mask", "no scales", "slice"])
 def test_casting_or_slicing_the_codes_is_refused(edit):
     params, optimizer = stepped(lookahead=True)
     entry = optimizer.state[params[0]]
     if edit == "cast":
         entry.update({key: value.float() for key, value in entry.items()})
+    elif edit == "cast one":
+        entry["exp_avg_sq"] = entry["exp_avg_sq"].float()
+    elif edit == "mask":
+        entry["exp_avg"] = entry["exp_avg"] * torch.ones(3, 64).tril()
+    elif edit == "no scales":
+        del entry["block_scales"]
     else:
         entry.update({key: entry[key][:2].clone() for key in ("exp_avg", "exp_avg_sq")})
         params[0].data, params[0].grad = params[0].data[:2].clone(), None

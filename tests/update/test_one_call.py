@@ -56,6 +56,13 @@ def moved_state(optimizer, x):
         value.data = value.data.clone()
 
 
+def moved_scalars(optimizer, x):
+    for key, value in optimizer.state[x].items():
+        if key != "step" and not value.ndim:
+            value.data = value.data.clone()
+    optimizer.param_groups[0]["lr"] /= 2
+
+
 def swapped_parameters(optimizer, x):
     optimizer.param_groups[0]["params"].reverse()
 
@@ -66,7 +73,8 @@ def new_option(optimizer, x):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
-    "change", [moved_weight, replaced_moment, moved_state, swapped_parameters, new_option]
+    "change",
+    [moved_weight, replaced_moment, moved_state, moved_scalars, swapped_parameters, new_option],
 )
 def test_a_change_between_steps_is_followed(case, change):
     def run(backend):
@@ -75,7 +83,7 @@ def test_a_change_between_steps_is_followed(case, change):
         given_steps(optimizer, 2)
         change(optimizer, params[0])
         given_steps(optimizer, 2, seed=1)
-        return flat([*params, optimizer.state[params[0]]["step"]])
+        return flat([*params, optimizer.state[params[0]]["step"], *optimizer.displacements()])
 
     assert_same_weights(run("native"), run("reference"))
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from sgdhess_fused import theory
+from sgdhess_fused.curvature.operator import Hessian
 from sgdhess_fused.curvature.products import hvp
 from sgdhess_fused.hessian.checkpoint.block import checkpoint
 from sgdhess_fused.hessian.context import twice_differentiable
@@ -28,6 +29,7 @@ __all__ = [
     "AdamHess",
     "AdaptiveSGDHess",
     "CubeRootSchedule",
+    "Hessian",
     "HessianCorrected",
     "HessianOptimizer",
     "HvpReport",

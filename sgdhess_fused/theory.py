@@ -1,11 +1,45 @@
 """The settings under which the paper's theorems hold, from the constants of a problem.
 
-Each function raises ValueError if a constant is negative, is not finite, or cannot be 0 and is.
+`estimate` measures those constants on a model. Each of the other functions raises ValueError if
+a constant is negative, is not finite, or cannot be 0 and is.
 """
 
 import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
+from torch import Tensor
+
+from sgdhess_fused.curvature.constants import Constants, measure
+from sgdhess_fused.curvature.operator import Hessian
+from sgdhess_fused.curvature.space import Params
 from sgdhess_fused.optim.options import number
+
+
+def estimate(
+    loss_fn: Callable[[Any], Tensor], params: Params, data: Iterable[Any], *, radius: float = 0.01
+) -> Constants:
+    """Measure the theorems' constants near the present weights. They are estimates, not bounds.
+
+    The result has five fields. `L` is the Hessian's largest eigenvalue in size, and `rho` is the
+    fastest change of the Hessian that was found. `sigma_G` is the root mean square distance of a
+    batch's gradient from their mean, and `sigma_H` is the same for H·v, along the worst unit vector
+    v that was found. `G` is the largest norm of a batch's gradient.
+
+    This takes up to about a hundred passes over `data`. Weights, buffers and `.grad` stay as they
+    were.
+
+    Args:
+        loss_fn, params, data: as for `Hessian`. Give batches of the size that you will train with.
+        radius: how far the weights are moved to either side, to see the Hessian change.
+
+    Example:
+        >>> x = torch.zeros(1, requires_grad=True)
+        >>> found = theory.estimate(lambda b: (b * x).square().sum(), [x], [torch.ones(1)])
+        >>> found.L, found.sigma_G
+        (2.0, 0.0)
+    """
+    return measure(Hessian(loss_fn, params, data), number("radius", radius, positive=True))
 
 
 def _K(L: float, rho: float, sigma_H: float, G: float, factor: int) -> float:

@@ -1,1 +1,1 @@
-"""Hessian-vector products without an optimizer."""
+"""Hessian-vector products without an optimizer, and the spectra and constants built on them."""

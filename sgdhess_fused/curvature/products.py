@@ -1,19 +1,21 @@
 """The Hessian-vector product by itself, with no optimizer."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from sgdhess_fused.curvature import float16
+from sgdhess_fused.curvature.space import check_params
 from sgdhess_fused.distributed import wrappers
 from sgdhess_fused.hessian import reruns
 from sgdhess_fused.hessian.corrected_loss import check_loss
 from sgdhess_fused.hessian.derivatives import registry
 from sgdhess_fused.hessian.fsdp.passes import passes_for, raising_on_all_ranks
 from sgdhess_fused.hessian.nonfinite import NonfiniteTermError, is_finite, likely_cause
-from sgdhess_fused.hessian.passes import Tensors, has_value, scaled
+from sgdhess_fused.hessian.passes import FirstPass, Tensors, has_value, scaled
 from sgdhess_fused.hessian.torch_version import check_torch
 from sgdhess_fused.hessian.watching import watched
 from sgdhess_fused.runtime import devices
@@ -60,48 +62,77 @@ def hvp(
     params = [params] if isinstance(params, Tensor) else list(params)
     with raising_on_all_ranks(loss, lambda: params):
         directions: Tensors = [vectors] if isinstance(vectors, Tensor) else list(vectors)
-        _check(loss, params, directions)
-        check_torch()
-        product = _Product(loss, params, directions)
-        passes = product.passes
-        wrappers.check_hvp(params, passes.graph.by_type)
-    with (
-        watched(passes.graph),
-        passes.together(lambda: [v is None for v in directions], is_last=True),
-    ):
-        found = product.checked()
-    reruns.raise_if_one_differed(wait=True)
+        _check(loss, params)
+        check_vectors(params, directions)
+    found = Products(loss, params)(directions)
     results = list(map(_like, found, params))
     # Autograd gives both operands of a sum the same tensor, so an in-place edit would hit both.
     uses = Counter(result.untyped_storage() for result in results)
     return [t.clone() if uses[t.untyped_storage()] > 1 or 0 in t.stride() else t for t in results]
 
 
-class _Product:
-    def __init__(self, loss: Tensor, params: Sequence[Tensor], vectors: Tensors) -> None:
-        self._vectors = vectors
-        self._grads: Tensors = ()  # those of the latest run
+class Products:
+    """Multiplies vectors by the Hessian of one loss. All products share its first backward pass."""
+
+    def __init__(self, loss: Tensor, params: Sequence[Tensor]) -> None:
+        self._vectors: Tensors = ()
+        self._first: FirstPass | None = None  # that of the latest run
         # These are the vectors of the run in progress, by their parameters' ids.
-        current = self._current = dict(zip(map(id, params), vectors, strict=True))
+        current = self._current = dict[int, Tensor | None]((id(param), None) for param in params)
 
         def directions(some: Sequence[Tensor], factor: Tensor | None) -> Tensors:
             found = [current[id(param)] for param in some]
             return found if factor is None else scaled(found, factor)
 
-        self.passes = passes_for(loss, params, directions)
+        with raising_on_all_ranks(loss, lambda: params):
+            _check(loss, params)
+            check_torch()
+            self.passes = passes_for(loss, params, directions)
+            wrappers.check_hvp(params, self.passes.graph.by_type)
 
-    def checked(self) -> Tensors:
+    def __call__(self, vectors: Tensors) -> Tensors:
+        self._vectors = vectors
+        self._current.update(zip(self._current, vectors, strict=True))
+        try:
+            with self._on_all_ranks([v is None for v in vectors]):
+                return self._checked()
+        finally:
+            self._vectors = ()
+            self._current.update(dict.fromkeys(self._current))
+
+    def take_gradient(self) -> None:
+        """Run the first pass now, so that a loss without an exact Hessian is refused now."""
+        with self._on_all_ranks("gradient"), torch.enable_grad():
+            self._first = self._first_pass(None)
+
+    def gradient(self) -> Tensors:
+        """Return the gradient, which under FSDP2 is the mean over the ranks."""
+        with self._on_all_ranks("gradient's values"):
+            with torch.enable_grad():
+                first = self.passes.first(values=True, keeps_grads=True)
+            with torch.no_grad():
+                return self.passes.averaged(self.passes.for_parameters(first.grads))
+
+    @contextlib.contextmanager
+    def _on_all_ranks(self, plan: object) -> Iterator[None]:
+        passes = self.passes
+        with watched(passes.graph), passes.together(lambda: plan, is_last=True):
+            if not any(p.grad_fn is None or p.grad_fn in passes.graph.nodes for p in passes.used):
+                passes.prepare()  # This refuses a reentrant checkpoint, which hides its parameters.
+                raise RuntimeError(
+                    "The loss uses none of params, or all that it uses are frozen. Pass the "
+                    "parameters of the model that computed the loss, and get them after any call "
+                    "that copies or replaces them."
+                )
+            yield
+        reruns.raise_if_one_differed(wait=True)
+
+    def _checked(self) -> Tensors:
         passes, loss = self.passes, self.passes.loss
-        if not any(p.grad_fn is None or p.grad_fn in passes.graph.nodes for p in passes.used):
-            passes.prepare()  # This refuses a reentrant checkpoint, which hides its parameters.
-            raise RuntimeError(
-                "The loss uses none of params, or all that it uses are frozen. Pass the parameters "
-                "of the model that computed the loss, and get them after any call that copies or "
-                "replaces them."
-            )
         found = self._in_float16() if passes.has_float16 and not loss.is_meta else self._run()
         if devices.can_wait_for(loss.device) and not is_finite(found):
-            computed = [grad for grad in self._grads if grad is not None and has_value(grad)]
+            grads = self._first.values if self._first else ()
+            computed = [grad.detach() for grad in grads if grad is not None and has_value(grad)]
             if all(is_finite(tensors) for tensors in (self._vectors, computed, [loss])):
                 reruns.raise_if_one_differed(wait=True)
                 cause = likely_cause(registry.singular_operators(passes.graph))
@@ -112,13 +143,18 @@ class _Product:
                 )
         return found
 
+    def _first_pass(self, seed: Tensor | None) -> FirstPass:
+        return self.passes.first(seed, values=not all(p.is_leaf for p in self.passes.used))
+
     def _run(self, seed: Tensor | None = None) -> Tensors:
-        passes, self._grads = self.passes, ()
-        with torch.enable_grad():
-            first = passes.first(seed, values=not all(p.is_leaf for p in passes.used))
+        """A `seed` is a loss scale, which needs a first pass of its own."""
+        if self._first is None or seed is not None:
+            self._first = None  # This frees its graph before the next is built.
+            with torch.enable_grad():
+                self._first = self._first_pass(seed)
         with torch.no_grad():
-            self._grads = [grad if grad is None else grad.detach() for grad in first.values]
-            return passes.for_parameters(passes.second(first, has_float16=False)[0])
+            found, _ = self.passes.second(self._first, has_float16=False)
+            return self.passes.averaged(self.passes.for_parameters(found))
 
     def _in_float16(self) -> Tensors:
         def run(loss_scale: float, vectors: Tensors) -> Tensors:
@@ -134,29 +170,23 @@ def _like(found: Tensor | None, param: Tensor) -> Tensor:
     return (found.to_dense() if found.is_sparse else found).to(param.dtype)
 
 
-def _check(loss: Tensor, params: Sequence[Tensor], vectors: Tensors) -> None:
+def _check(loss: Tensor, params: Sequence[Tensor]) -> None:
     check_loss(loss, "hvp")
     if not loss.requires_grad:
         raise RuntimeError(
             "The loss has no graph. Compute it outside torch.no_grad(), from tensors that require "
             "a gradient."
         )
-    if not params:
-        raise ValueError(
-            "params is empty. A generator such as model.parameters() can be read only once, so "
-            "make a list of it."
-        )
+    check_params(params)
+
+
+def check_vectors(params: Sequence[Tensor], vectors: Tensors) -> None:
     if len(params) != len(vectors):
         raise ValueError(
             f"There are {len(params)} params and {len(vectors)} vectors. Give one vector for each "
             "parameter, with None for zeros. A generator can be read only once."
         )
-    seen: dict[int, int] = {}
     for index, (param, vector) in enumerate(zip(params, vectors, strict=True)):
-        if not isinstance(param, Tensor) or param.is_complex():
-            raise ValueError(f"params[{index}] must be a real tensor, as in model.parameters().")
-        if (first := seen.setdefault(id(param), index)) != index:
-            raise ValueError(f"params[{first}] is params[{index}] too. List a tied weight once.")
         if vector is not None and not (
             isinstance(vector, Tensor)
             and not vector.is_complex()

@@ -170,13 +170,17 @@ def sum_over_ranks_(values: Tensor, params: Sequence[Tensor]) -> None:
     """Add up `values` across the ranks that DDP or a device mesh shows to be training `params`."""
     if not is_distributed():
         return
-    groups = [wrapper.process_group for wrapper in ddp_wrappers(params)]
+    if (group := ddp_group(ddp_wrappers(params))) is not None:
+        dist.all_reduce(values, group=group)
+    Ranks(params).sum_(values)
+
+
+def ddp_group(wrappers: Sequence[DDP]) -> Any:
+    """Return the process group that these wrappers share, or None if there is no wrapper."""
+    groups = [wrapper.process_group for wrapper in wrappers]
     if len({tuple(dist.get_process_group_ranks(group)) for group in groups}) > 1:
         raise RuntimeError(
             "These parameters are replicated over different groups of ranks, so they have no "
-            "common mean squared gradient norm. Give each DistributedDataParallel its own "
-            "AdaptiveSGDHess."
+            "common mean. Give each DistributedDataParallel its own AdaptiveSGDHess or Hessian."
         )
-    if groups:
-        dist.all_reduce(values, group=groups[0])
-    Ranks(params).sum_(values)
+    return groups[0] if groups else None

@@ -143,6 +143,10 @@ class Passes:
         """The factor that the results of `first` and `second` carry, given this rank's seed."""
         return factor
 
+    def averaged(self, found: Tensors) -> Tensors:
+        """Given a tensor for each of `params`, take the ranks' mean of those that FSDP2 has not."""
+        return found
+
     def deliver(self, grads: Tensors, *, is_graph_hidden: bool) -> Tensors:
         """Turn what is to be added to each `.grad` of `used` into gradients for `leaves`."""
         return grads

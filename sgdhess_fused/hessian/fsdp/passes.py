@@ -238,6 +238,19 @@ class ShardedPasses(Passes):
         ranks.sum_(sums)
         return sums[0].copysign(sums[1]) / ranks.size
 
+    def averaged(self, found: Tensors) -> Tensors:
+        """These are FSDP2's ignored parameters, and unsharded weights that were given as such."""
+        ranks = Ranks(fsdp.parameters(group)[0][0] for group in self._groups)
+        self._agreement.check("average")
+        means = list(found)
+        for index, (param, own) in enumerate(zip(self.params, found, strict=True)):
+            if param.requires_grad and not is_sharded(param):
+                means[index] = mean = torch.zeros(
+                    param.shape, device=param.device, dtype=param.dtype
+                )
+                ranks.sum_(mean if own is None else mean.add_(own, alpha=1 / ranks.size))
+        return means
+
     def deliver(self, grads: Tensors, *, is_graph_hidden: bool) -> Tensors:
         """Autograd's leaves are the unsharded weights, so each shard goes straight into `.grad`."""
         are_managed = [id(leaf) in self._managed for leaf in self.leaves]

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 import torch
 from resnet import resnet
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from sgdhess_fused import AdamHess, SGDHess
 
 try:
     from sklearn.datasets import load_digits
-    from tqdm import tqdm
+
 except ImportError as error:
     raise SystemExit(f"This example needs {error.name}. Run: pip install '.[demo]'") from None
 

@@ -1,4 +1,4 @@
-"""Reads the training text of finetune_lm.py, and writes and reads its checkpoint."""
+"""Reads the text file of an example, and writes and reads the checkpoint of finetune_lm.py."""
 
 import pickle
 import stat
@@ -27,7 +27,7 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise InputError(f"{path} contains NUL bytes, as UTF-16 and binary files do. {remedy}")
     if not text.strip():
-        raise InputError(f"{path} is empty. Give a file with text to train on.")
+        raise InputError(f"{path} is empty. Give a file that has text in it.")
     return unicodedata.normalize("NFC", text)
 
 

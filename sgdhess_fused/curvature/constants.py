@@ -63,7 +63,7 @@ def _fastest_change(hessian: Hessian, times: lanczos.Matrix, u: Tensor, radius: 
     for _ in range(_CHANGE_STEPS):
         if not (norm := space.norm(u)):
             break
-        u, sides = u / norm, []
+        u, sides = u / norm, list[Tensor]()
         for step in (radius, -radius):
             with _moved(hessian, step * u):
                 sides += times(u[None])

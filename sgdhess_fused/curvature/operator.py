@@ -190,7 +190,7 @@ class Hessian:
         """
         _check_count("steps", steps, 1)
         _check_count("samples", samples, 1)
-        steps, rules = min(steps, self._space.dimension), []
+        steps, rules = min(steps, self._space.dimension), list[tuple[Tensor, Tensor]]()
         with self._counted("Spectrum", steps * samples) as times:
             for starts in self._signs(samples):
                 *_, last = islice(lanczos.tridiagonals(times, self._space, starts), steps)

@@ -12,7 +12,6 @@ import finetune_files
 import finetune_lm
 import psutil
 import pytest
-import tokenizers
 import torch
 import transformers
 from training import assert_identical, assert_same_weights, flat
@@ -31,20 +30,6 @@ def like_the_subprocesses(monkeypatch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pretrained")
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {token: i for i, token in enumerate(["<|endoftext|>", *alphabet])}
-    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(
-        vocab_size=257, n_embd=8, n_layer=2, n_head=2, n_positions=16, eos_token_id=0
-    )
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture

@@ -153,3 +153,11 @@ def test_torchs_wrapper_around_step_runs_only_for_a_hook_or_the_profiler():
     with torch.profiler.profile() as profiler:
         optimizer.step()
     assert "Optimizer.step#Idle.step" in {event.name for event in profiler.events()}
+
+
+def test_hooks_after_a_step_are_found():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    for register in (optimizer.register_step_post_hook, register_optimizer_step_post_hook):
+        assert not optim.has_step_post_hooks(optimizer)
+        with register(lambda *_: None):
+            assert optim.has_step_post_hooks(optimizer)

@@ -198,11 +198,15 @@ def test_the_smoothness_ratio_is_that_of_two_plain_gradients(mode, tmp_path):
     before.load_state_dict(dict(training.model.named_buffers()), strict=False)
     models = [model.train(mode == "train") for model in (before, training.model)]
     batch = next(task.batches(run, 1))
-    moved = torch.dist(*(parameters_to_vector(model.parameters()) for model in models))
+
+    def joined(tensors):  # parameters_to_vector refuses channels-last tensors.
+        return torch.cat([tensor.flatten() for tensor in tensors])
+
+    moved = torch.dist(*(joined(model.parameters()) for model in models))
     for name, rows in {"one": 1, "batch": run.batch}.items():
         part = tuple(tensor[:rows] for tensor in batch)
         grads = (torch.autograd.grad(task.loss(m, part), list(m.parameters())) for m in models)
-        expected = torch.dist(*map(parameters_to_vector, grads)) / moved
+        expected = torch.dist(*map(joined, grads)) / moved
         assert training.tallies[0][f"max_ratio_{mode}_{name}"] == pytest.approx(
             expected.item(), rel=1e-4
         )

@@ -95,9 +95,9 @@ def check_rows():
 
 
 @triton.jit
-def with_buffers(buffers, tensors, numbers, KERNEL: tl.constexpr, CONSTANTS: tl.constexpr):
+def with_buffers(buffers, first, numbers, last, KERNEL: tl.constexpr, CONSTANTS: tl.constexpr):
     """ttsem knows only a launch's arguments, so `buffers` are those that the table points to."""
-    KERNEL(*tensors, *[tl.load(number) for number in numbers], *CONSTANTS)
+    KERNEL(*first, *[tl.load(number) for number in numbers], *last, *CONSTANTS)
 
 
 def launcher(kernel, device, programs):
@@ -110,10 +110,18 @@ def launcher(kernel, device, programs):
         addresses = set(table.tolist())
         alive = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.numel()]
         buffers = {t.data_ptr(): t for t in alive if t.data_ptr() in addresses}
-        tensors = table, *(a for a in arguments if isinstance(a, torch.Tensor))
-        numbers = tuple(torch.tensor(a, dtype=torch.int32) for a in arguments[len(tensors) - 1 :])
+        # A kernel takes some tensors, then its numbers, and then perhaps more tensors.
+        first, numbers, *last = (
+            tuple(run) for _, run in itertools.groupby((table, *arguments), torch.is_tensor)
+        )
+        numbers = tuple(torch.tensor(number, dtype=torch.int32) for number in numbers)
         with_buffers[(programs,)](
-            tuple(buffers.values()), tensors, numbers, kernel.function, kernel.constants
+            tuple(buffers.values()),
+            first,
+            numbers,
+            sum(last, ()),
+            kernel.function,
+            kernel.constants,
         )
 
     return launch

@@ -105,7 +105,7 @@ def _keep_graph(task: Task, context: Callable[[], AbstractContextManager]) -> Ca
     return backward
 
 
-def _unfused_attention() -> AbstractContextManager:
+def unfused_attention() -> AbstractContextManager:
     """Without this package, only the MATH backend has a second derivative."""
     return sdpa_kernel(SDPBackend.MATH)
 
@@ -114,7 +114,7 @@ def _adahessian(task: Task) -> Step:
     from pytorch_optimizer import AdaHessian
 
     optimizer = AdaHessian(task.model.parameters(), lr=1e-6, eps=1e-4)
-    return Step(optimizer, _keep_graph(task, _unfused_attention))
+    return Step(optimizer, _keep_graph(task, unfused_attention))
 
 
 def _double_backward(task: Task) -> Step:
@@ -122,7 +122,7 @@ def _double_backward(task: Task) -> Step:
     optimizer = SGDHess(params, backend="reference", **OPTIONS)
 
     def backward() -> None:
-        with _unfused_attention():
+        with unfused_attention():
             loss = task.loss()
         grads = torch.autograd.grad(loss, params, create_graph=True)
         arguments["hvps"] = torch.autograd.grad(grads, params, optimizer.displacements())

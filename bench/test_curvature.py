@@ -15,9 +15,8 @@ import numpy as np
 import pytest
 import torch
 from gpt import GPT
-from steps import TASKS
+from steps import TASKS, unfused_attention
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parameters_to_vector
 
 from sgdhess_fused import Hessian, hvp
@@ -38,11 +37,6 @@ def task(name):
         torch.optim.swa_utils.update_bn([task.inputs], task.model)
     task.model.eval()
     return task
-
-
-def unfused_attention():
-    """Without this package, only the MATH backend has a second derivative."""
-    return sdpa_kernel(SDPBackend.MATH)
 
 
 def timed(function):

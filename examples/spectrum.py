@@ -13,18 +13,13 @@ from pathlib import Path
 
 import torch
 from finetune_files import InputError, read_text
+from finetune_lm import at_least, from_pretrained
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sgdhess_fused import Hessian
-
-
-def positive(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
-    return value
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -35,17 +30,20 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for name, default, kind, meaning in [
         ("--model", "distilbert/distilgpt2", str, "name or folder of a causal language model"),
         ("--parameters", "", str, "measure only the parameters whose names contain this text"),
-        ("--sequences", 4, positive, "sequences to take from the start of the text"),
-        ("--context", 32, positive, "tokens in each sequence"),
-        ("--batch-size", 4, positive, "sequences in each batch"),
-        ("--top", 3, positive, "number of eigenvalues to print"),
-        ("--products", 24, positive, "products to spend on the trace, and again on the spectrum"),
+        ("--sequences", 4, at_least(1, int), "sequences to take from the start of the text"),
+        ("--context", 32, at_least(2, int), "tokens in each sequence"),
+        ("--batch-size", 4, at_least(1, int), "sequences in each batch"),
+        ("--top", 3, at_least(1, int), "number of eigenvalues to print"),
+        (
+            "--products",
+            24,
+            at_least(2, int),
+            "products to spend on the trace, and again on the spectrum",
+        ),
         ("--plot", Path("spectrum.png"), Path, "file for the plot"),
     ]:
         parser.add_argument(name, default=default, type=kind, help=f"{meaning} ({default})")
     args = parser.parse_args(argv)
-    if min(args.context, args.products) < 2:
-        parser.error("--context and --products must be 2 or more")
     if not args.plot.parent.is_dir():
         parser.error(f"the folder {args.plot.parent} for --plot does not exist")
     return args
@@ -54,11 +52,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def build_hessian(args: argparse.Namespace) -> Hessian:
     text, needed = read_text(args.text), args.sequences * args.context
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot load --model {args.model}: {error}") from None
+    tokenizer = from_pretrained(AutoTokenizer, args.model)
+    model = from_pretrained(AutoModelForCausalLM, args.model, dtype=torch.float32).to(device)
     if args.context > (limit := getattr(model.config, "max_position_embeddings", args.context)):
         raise InputError(f"{args.model} reads at most {limit} tokens. Lower --context.")
     tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][:needed]

@@ -102,7 +102,7 @@ class Batches:
                 )
                 if differs:
                     raise RuntimeError(_DIFFERS.format(index))
-                if ended == self._summed_count:
+                if ended == self._rank_count:
                     break
                 if 0 < present < self._space.ranks.size:
                     raise RuntimeError(
@@ -136,11 +136,11 @@ class Batches:
         return Term(self._space, products, share, self._group)
 
     @property
-    def _summed_count(self) -> int:
+    def _rank_count(self) -> int:
         return self._space.ranks.size * (1 if self._group is None else self._group.size())
 
     def _summed(self, *numbers: float) -> list[Any]:
-        if self._summed_count == 1:
+        if self._rank_count == 1:
             return list(numbers)
         sums = torch.tensor(numbers, dtype=torch.int64, device=self._space.device)
         if self._group is not None:

@@ -144,7 +144,7 @@ class Passes:
         return factor
 
     def averaged(self, found: Tensors) -> Tensors:
-        """Given a tensor for each of `params`, take the ranks' mean of those that FSDP2 has not."""
+        """Return a result for each of `params`, which under FSDP2 is the mean over the ranks."""
         return found
 
     def deliver(self, grads: Tensors, *, is_graph_hidden: bool) -> Tensors:

@@ -248,8 +248,9 @@ class HessianCorrected(_WrapperSavingMethods):
         return list(map(self.rule.read_group, groups))
 
     def _check_params(self, groups: list[Group], backend: str) -> None:
-        checks.check_listed_once([p for g in groups for p in g["params"]], checks.namer(groups))
-        options.check_state_dtype(self._state_dtype, [p for g in groups for p in g["params"]])
+        params = [param for group in groups for param in group["params"]]
+        checks.check_listed_once(params, checks.namer(groups))
+        options.check_state_dtype(self._state_dtype, params)
         self._check_new_params(groups, 0, backend)
 
     def add_param_group(self, param_group: Group) -> None:

@@ -52,7 +52,7 @@ class IdleHooksSkipped:
 
     def _patch_step_function(self) -> None:
         kind: Any = type(self)
-        bare, module = kind.step, sys.modules[Optimizer.__module__]
+        bare = kind.step
         super()._patch_step_function()  # type: ignore[misc]
         if (hooked := kind.step) is bare:  # This class has been patched before.
             return
@@ -60,10 +60,8 @@ class IdleHooksSkipped:
         @functools.wraps(hooked)
         def step(self: Any, *args: Any, **kwargs: Any) -> Any:
             is_watched = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or module._global_optimizer_pre_hooks
-                or module._global_optimizer_post_hooks
+                step_pre_hooks(self)
+                or has_step_post_hooks(self)
                 or torch.compiler.is_compiling()
                 or torch.autograd._profiler_enabled()
             )

@@ -31,9 +31,12 @@ def new_buffer(param: Tensor, dtype: torch.dtype, values: Tensor | None = None) 
 
 def buffer_mismatch(buffer: object, param: Any, *, may_be_coded: bool = False) -> str | None:
     """Return why `buffer` cannot be state of `param`, or None if it can."""
-    if not isinstance(buffer, Tensor) or buffer.is_sparse:
-        return "is not a dense tensor of real numbers"
-    if not (buffer.is_floating_point() or (may_be_coded and buffer.dtype is torch.int8)):
+    is_coded = may_be_coded and getattr(buffer, "dtype", None) is torch.int8
+    if (
+        not isinstance(buffer, Tensor)
+        or buffer.is_sparse
+        or not (is_coded or buffer.is_floating_point())
+    ):
         return "is not a dense tensor of real numbers"
     if buffer.shape != param.shape:
         return f"has shape {tuple(buffer.shape)}, but the parameter has {tuple(param.shape)}"

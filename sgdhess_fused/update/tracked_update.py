@@ -17,9 +17,9 @@ from sgdhess_fused.update.rule import GroupOptions, State
 
 
 class Part(NamedTuple):
-    """One of the other optimizers."""
+    """One wrapped optimizer, or several whose steps are recorded together."""
 
-    positions: range  # those of its parameters
+    positions: range  # its parameters' indices among all of the wrapper's
     take_step: Write
     note_finished: Write  # is called once its step has been recorded, and can no longer be undone
 
@@ -63,10 +63,12 @@ class TrackedUpdate(FusedUpdate):
         earlier: dict[int, Tensor] = {}
         at_iterate: set[int] = set()
 
-        def run(sweep: Sweep, operands: dict[int, Tensor], part: range, *rest: object) -> None:
+        def run(
+            sweep: Sweep, operands: dict[int, Tensor], part: range, is_planned: bool, then: Write
+        ) -> None:
             grads: Operands = list(map(operands.get, range(len(params))))
             this = step._replace(wrapper_sweep=sweep, grads=grads, part=part)
-            self.run(this, groups, state, *rest)  # type: ignore[arg-type]
+            self.run(this, groups, state, is_planned, then)
 
         def finish(part: Part) -> None:
             part.note_finished()

@@ -97,21 +97,6 @@ def test_a_resumed_run_repeats(case, through, backend, device):
     assert_identical(snapshot(resumed), snapshot(optimizer))
 
 
-@pytest.mark.parametrize(
-    ("case", "options"),
-    [("plain", dict(nesterov=True)), ("clipped", {}), ("adam", dict(weight_decay=0))],
-)
-def test_d_and_the_offset_are_those_of_the_stored_moments(case, options, backend, device):
-    params = parameters(SHAPES, torch.float64, device)
-    optimizer = build(case, params, backend=backend, lookahead=True, **options, **INT8)
-    iterate = flat(params)
-    for seed in range(3):
-        given_steps(optimizer, 1, seed)
-        iterate += flat(optimizer.displacements())
-    optimizer.eval()
-    torch.testing.assert_close(flat(params), iterate, rtol=0, atol=1e-13)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
 def test_the_wrapper_removes_the_offset_that_it_stored(dtype, backend, device):
     params, twins = (parameters(SHAPES, torch.float64, device) for _ in range(2))

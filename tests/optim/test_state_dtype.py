@@ -57,17 +57,27 @@ def test_a_resumed_run_repeats_and_leaves_torchs_generator_alone(case, backend, 
     ("case", "options"),
     [("plain", dict(nesterov=True)), ("clipped", {}), ("adam", dict(weight_decay=0))],
 )
-def test_d_and_the_offset_are_those_of_the_rounded_moments(case, options, backend, device):
+@pytest.mark.parametrize(
+    ("dtype", "shapes", "stored"),
+    [
+        (torch.bfloat16, SHAPES, {torch.bfloat16}),
+        (torch.int8, [(3, 64), (33, 7), (70,), ()], {torch.int8, torch.uint8}),
+    ],
+    ids=["bfloat16", "int8"],
+)
+def test_d_and_the_offset_are_those_of_the_rounded_moments(
+    dtype, shapes, stored, case, options, backend, device
+):
     """In float64 any other rounding would show."""
-    params = parameters(SHAPES, torch.float64, device)
-    optimizer = build(case, params, backend=backend, lookahead=True, **options, **LEAN)
+    params = parameters(shapes, torch.float64, device)
+    optimizer = build(case, params, backend=backend, lookahead=True, state_dtype=dtype, **options)
     iterate = flat(params)
     for seed in range(3):
         given_steps(optimizer, 1, seed)
         iterate += flat(optimizer.displacements())
     optimizer.eval()
     torch.testing.assert_close(flat(params), iterate, rtol=0, atol=1e-13)
-    assert {t.dtype for t in moments(optimizer)} == {torch.bfloat16}
+    assert {t.dtype for t in moments(optimizer)} == stored
 
 
 @pytest.mark.parametrize("case", CASES)

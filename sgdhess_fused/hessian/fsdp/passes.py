@@ -239,7 +239,7 @@ class ShardedPasses(Passes):
         return sums[0].copysign(sums[1]) / ranks.size
 
     def averaged(self, found: Tensors) -> Tensors:
-        """These are FSDP2's ignored parameters, and unsharded weights that were given as such."""
+        """Average the results of unsharded parameters. Those of shards are averaged already."""
         ranks = Ranks(fsdp.parameters(group)[0][0] for group in self._groups)
         self._agreement.check("average")
         means = list(found)
